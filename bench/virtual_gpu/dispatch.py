@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from virtual_gpu import CannotPredict, fast_path, routing, runtime, shaped, trace, values
+from virtual_gpu import CannotPredict, fast_path, python_calls, routing, runtime, shaped, trace, values
 from virtual_gpu.attention import Kernel
 from virtual_gpu.cost_model import (
     DISPATCH_FRAC,
@@ -64,6 +64,8 @@ class VirtualOperators(OperatorWatcher):
         """What torch's flash kernel is priced as. By default itself, or cuDNN's where it runs in that one's place."""
         self._operator_s = model.card.operator_us / 1e6
         fast_path.begin(self, DISPATCH_FRAC * self._operator_s)
+        if not python_calls.begin():
+            self.guessed.add("Python's own time (left out)")
 
     @property
     def peak_host_bytes(self) -> int:

@@ -45,7 +45,8 @@ def begin(model: CostModel, cluster: Cluster) -> None:
         if pattern == max(Pattern):
             next_group([])
 
-    launching = (1 - costs.DISPATCH_FRAC) * card.operator_us / 1e6, costs.KERNEL_S, costs.QUEUE_DEPTH
+    on_the_host = (frac * card.operator_us / 1e6 for frac in (costs.CALL_FRAC, 1 - costs.DISPATCH_FRAC))
+    launching = *on_the_host, costs.KERNEL_S, costs.QUEUE_DEPTH
     allocating = costs.MAP_S, costs.MALLOC_S, costs.FREE_S_PER_BYTE
     copying = model.host_link_bytes_per_s, costs.PAGEABLE_FRAC
     constants = card.outside_mib * 2**20, *launching, *allocating, *copying, costs.slowest_card_lag(cluster.ranks)

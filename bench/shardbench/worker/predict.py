@@ -21,10 +21,11 @@ from shardbench.worker.data.batches import StepData
 from shardbench.worker.loop import Training
 from shardbench.worker.monitors.clock import StepClock
 from shardbench.worker.monitors.forward import observe_forward
+from shardbench.worker.monitors.stacks import MONITORS
 from shardbench.worker.processes import redirect_output
 from shardbench.worker.rank import run_rank
 from shardbench.worker.steady import SteadyState
-from virtual_gpu import runtime
+from virtual_gpu import python_calls, runtime
 from virtual_gpu.cards import Card
 from virtual_gpu.cost_model import Cause
 from virtual_gpu.gpu import VirtualGpu
@@ -161,6 +162,7 @@ class VirtualTraining(OnTheVirtualClock):
 def virtual_gpu_of(spec: Spec) -> VirtualGpu:
     assert spec.card
     card, layout = Card(**spec.card | spec.settings.card_changes), spec.settings.layout
+    python_calls.leave_out(MONITORS)
     gpu = VirtualGpu(card, Cluster(layout.ranks, layout.ranks_per_node))
     gpu.flash_kernel = "flash-1" if spec.settings.quirks.flash_attention_1 else None
     torch.cuda.init()

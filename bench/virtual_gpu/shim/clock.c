@@ -190,6 +190,11 @@ void vgpu_dispatch(double seconds) {
   if (launches) vgpu_host_works(LAUNCH, seconds);
 }
 
+/* Not a thread's that has never launched, since it works beside those that do. */
+void python_calls(void) {
+  if (launches_work) vgpu_host_works(LAUNCH, model.call_s);
+}
+
 /* Streams and events. */
 
 static int create(void **handle) {

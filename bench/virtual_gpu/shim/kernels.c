@@ -1,7 +1,8 @@
 /* Kernels, as the runtime and the driver load and launch them. None is ever read or run. */
 #include "shim.h"
 
-#include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
 #include <pthread.h>
 #include <string.h>
 
@@ -22,10 +23,23 @@ int vgpu_hold_back(int count) {
 
 const char *vgpu_uncosted_library(int index) { return uncosted[index]; }
 
+typedef struct { uintptr_t address; const char *path; } search;
+
+static int holds(struct dl_phdr_info *file, size_t size, void *asked) {
+  search *wanted = asked;
+  for (const ElfW(Phdr) *part = file->dlpi_phdr; part < file->dlpi_phdr + file->dlpi_phnum; part++)
+    if (part->p_type == PT_LOAD && wanted->address - (file->dlpi_addr + part->p_vaddr) < part->p_memsz) {
+      wanted->path = *file->dlpi_name ? file->dlpi_name : program_invocation_name;
+      return 1;
+    }
+  return 0;
+}
+
+/* Not by dladdr, which also looks for the symbol, and takes a millisecond over those of torch. */
 const char *file_of(void *code) {
-  Dl_info found;
-  const char *path = dladdr(code, &found) ? found.dli_fname : "generated code";
-  return strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+  search found = {(uintptr_t)code, "generated code"};
+  dl_iterate_phdr(holds, &found);
+  return strrchr(found.path, '/') ? strrchr(found.path, '/') + 1 : found.path;
 }
 
 static void note_uncosted(const char *file) {
@@ -37,7 +51,7 @@ static void note_uncosted(const char *file) {
 }
 
 int launch_for(void *caller, void *stream) {
-  static __thread struct { void *code; const char *file; } callers[REMEMBERED_CALLERS]; /* dladdr is slow */
+  static __thread struct { void *code; const char *file; } callers[REMEMBERED_CALLERS];
   size_t slot = (uintptr_t)caller % REMEMBERED_CALLERS;
   if (callers[slot].code != caller) callers[slot].code = caller, callers[slot].file = file_of(caller);
   if (!strncmp(callers[slot].file, "libtorch_", strlen("libtorch_"))) launch(stream);

@@ -28,7 +28,7 @@ typedef struct { double by[CAUSES]; } moment;
 
 /* What runtime.py's `begin` gives, from the cost model. */
 typedef struct {
-  double outside_bytes, launch_s, kernel_s, queue_depth, map_s, malloc_s, free_s_per_byte;
+  double outside_bytes, call_s, launch_s, kernel_s, queue_depth, map_s, malloc_s, free_s_per_byte;
   double host_link_bytes_per_s, pageable_frac, lag_frac;
 } constants;
 enum { PRICED_SIZES = 41 };
@@ -49,6 +49,7 @@ void wait_for_stream(void *stream);
 int cudaDeviceSynchronize(void);
 void vgpu_charge(int cause, double seconds);
 void vgpu_host_works(int cause, double seconds);
+void python_calls(void);
 
 /* kernels.c */
 const char *file_of(void *code);

@@ -1,0 +1,112 @@
+"""What a Python call in a training step costs this machine's CPU, which cost_model.py's CALL_FRAC comes from.
+
+    PYTHONPATH=bench python -m virtual_gpu --world-size 8 scripts/costs/host.py
+
+Small steps run on the shim, whose launches do nothing, and with no dispatch mode. Their time is then the host's alone.
+It is regressed on how many operators and how many Python calls each has.
+"""
+
+import ctypes
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_WIDTH, _LAYERS, _SAMPLES = 64, 24, 15
+Step = Callable[[], None]
+
+
+def _transformer() -> nn.Module:
+    return nn.TransformerEncoderLayer(_WIDTH, 2, 4 * _WIDTH, batch_first=True, device="cuda")
+
+
+def _perceptron() -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _WIDTH), nn.GELU()).cuda()
+
+
+def _step_of(model: nn.Module, foreach: bool) -> Step:
+    optimizer, batch = torch.optim.AdamW(model.parameters(), foreach=foreach), torch.ones(4, 32, _WIDTH, device="cuda")
+
+    def step() -> None:
+        model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def steps() -> Iterator[tuple[str, Step]]:
+    def sharded(module: nn.Module) -> nn.Module:
+        return FullyShardedDataParallel(module, use_orig_params=True)
+
+    wrappers: dict[str, Callable[[nn.Module], nn.Module]] = {
+        "plain": lambda layer: layer,
+        "checkpointed": checkpoint_wrapper,
+        "sharded": sharded,
+        "both": lambda layer: sharded(checkpoint_wrapper(layer)),
+    }
+    for layer in (_transformer, _perceptron):
+        for name, wrap in wrappers.items():
+            for foreach in (True, False):
+                model = nn.Sequential(*(wrap(layer()) for _ in range(_LAYERS)))
+                title = f"{layer.__name__[1:]}, {name}, {'foreach' if foreach else 'loop'}"
+                yield title, _step_of(sharded(model) if name in ("sharded", "both") else model, foreach)
+
+
+class _Counter(TorchDispatchMode):
+    operators = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators += operator is not torch.ops.aten.detach.default  # which autograd calls only under a mode
+        return operator(*args, **(kwargs or {}))
+
+
+def measured(step: Step) -> tuple[int, int, float]:
+    """Its operators, its calls and its seconds."""
+    step()
+    with _Counter() as counter:
+        step()
+    events: list[str] = []
+    with torch._C._DisableTorchDispatch():
+        sys.setprofile(lambda _, event, __: events.append(event))
+        step()
+        sys.setprofile(None)
+        readings = []
+        for _ in range(_SAMPLES):
+            began = time.thread_time()
+            step()
+            readings.append(time.thread_time() - began)
+    return counter.operators, events.count("call"), statistics.median(readings)
+
+
+def _stop_charging_calls() -> None:
+    """The virtual GPU's hook on each call would be timed too."""
+    python = ctypes.pythonapi
+    python.PyInterpreterState_Get.restype = ctypes.c_void_p
+    interpreter = ctypes.c_void_p(python.PyInterpreterState_Get())
+    python._PyInterpreterState_SetEvalFrameFunc(interpreter, python._PyEval_EvalFrameDefault)
+
+
+def main() -> None:
+    _stop_charging_calls()
+    dist.init_process_group("nccl")
+    torch.autograd.set_multithreading_enabled(False)  # so that one thread does all
+    rows = {title: measured(step) for title, step in steps()}
+    table = torch.tensor(list(rows.values()), dtype=torch.float64)
+    per_second = table[:, :2] / table[:, 2:]  # so that the relative errors are the least
+    costs = torch.linalg.lstsq(per_second, torch.ones(len(rows), 1, dtype=torch.float64)).solution.flatten()
+    for (title, (operators, calls, seconds)), fitted in zip(rows.items(), per_second @ costs, strict=True):
+        print(f"{title}: {operators:,} operators, {calls:,} calls, {seconds * 1e3:.1f} ms, fitted {fitted - 1:+.0%}")
+    print(f"Measured on this CPU: {costs[0] * 1e6:.1f} us an operator and {costs[1] * 1e6:.2f} us a call.")
+    dist.destroy_process_group()
+
+
+main()
