@@ -37,6 +37,7 @@ from virtual_gpu.watcher import OperatorWatcher, tensors_in
 
 _BOUND_BY_TRAFFIC = {"mv", "addmv", "addmv_", "dot", "vdot"}  # though they call cuBLAS
 _CONVOLUTIONS = ("convolution", "_convolution", "cudnn_convolution")
+_INITIALISERS = {"normal_", "uniform_"}  # which do nothing to a meta tensor, and take long over it in Python
 _NOTHING: Cost = (Cause.COMPUTE, 0)
 
 
@@ -145,7 +146,7 @@ class VirtualOperators(OperatorWatcher):
         if on_device or (read and read[0].is_cuda) or any(tensor.is_cuda for tensor in read):
             return self._on_device(operator, kind, args, kwargs, read)
         if (device is not None and device.type == "meta") or any(tensor.is_meta for tensor in read):
-            return operator(*args, **kwargs)
+            return args[0] if kind.name in _INITIALISERS else operator(*args, **kwargs)
         return self._host.run(operator, kind, args, kwargs, read)
 
     def _on_device(self, operator: Any, kind: Kind, args: Any, kwargs: dict[str, Any], read: list[torch.Tensor]) -> Any:

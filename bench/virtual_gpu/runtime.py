@@ -67,6 +67,11 @@ def now() -> list[float]:
     return list(moment)
 
 
+def kernel_seconds() -> float:
+    """Of all that has been launched on the default stream, on the slowest card and with nothing to wait for."""
+    return ctypes.c_double.in_dll(library(), "vgpu_kernels_s").value
+
+
 def default_stream_free() -> list[float]:
     """When it has done all that was launched on it, in the form of `now`."""
     moment = (ctypes.c_double * len(Cause))()

@@ -156,6 +156,7 @@ def _with_speed(result: TrialResult, timed: list[Metrics]) -> TrialResult:
         utilisation_frac=rate(lambda row: row["throughput/utilisation_frac"]),
         step_time_split_s=parts(get_args(Cause)) or None,
         phase_times_s=parts(PHASES),
+        kernel_time_s=timed[-1].get("time/kernels_s"),
     )
 
 

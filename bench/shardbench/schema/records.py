@@ -34,6 +34,7 @@ Metrics = TypedDict(
         "step": int,
         "time/step_s": float,
         "time/optimizer_s": float,
+        "time/kernels_s": float,
         "train/timed": int,
         "train/loss": float | None,
         "train/optimizer_step_applied": int,

@@ -15,6 +15,7 @@ _WORKING_BYTES = 6  # what a resident parameter usually adds to what its optimiz
 _CACHE_SLACK = 0.02  # of the budget, by which the allocator's cache may shrink at a larger batch
 _FASTEST_HOST_STEP = 0.5  # an untried engine's optimizer step on the host, over the fastest seen so far
 _USUAL_RESERVED = 1.12  # over allocated
+_LEAST_RETREAT = 8  # a batch that was too big is followed by one that is at least an eighth smaller
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,18 @@ def _own_slope(candidate: Candidate) -> _Slope | None:
     if len(candidate.finished) < 2:
         return None
     (low, a), (high, b) = sorted(candidate.finished.items())[-2:]
-    gains = b.step_time_s - a.step_time_s, b.peak_allocated_bytes - a.peak_allocated_bytes
-    seconds, size = (max(0, gain) / (high - low) for gain in gains)
-    return _Slope(seconds, size, b.tokens_per_s * b.step_time_s / high)
+    # A step that waits for the host or its links hides some of a sample's time, and an optimizer's peak its memory.
+    longer_s = b.kernel_time_s - a.kernel_time_s if a.kernel_time_s and b.kernel_time_s else b.step_time_s - a.step_time_s
+    size = max((b.peak_allocated_bytes - a.peak_allocated_bytes) / (high - low), candidate.least_sample_bytes)
+    return _Slope(max(0, longer_s) / (high - low), size, b.tokens_per_s * b.step_time_s / high)
+
+
+def _grows_by(candidate: Candidate) -> float:
+    """Its step's time, for each sample."""
+    if len(candidate.finished) < 2:
+        return 0
+    (low, a), (high, b) = sorted(candidate.finished.items())[-2:]
+    return (b.step_time_s - a.step_time_s) / (high - low)
 
 
 class Estimates:
@@ -54,7 +64,7 @@ class Estimates:
         for candidate in candidates:
             self._strategies.setdefault(candidate.strategy(), []).append(candidate)
             if slope := _own_slope(candidate):
-                # A step that waits for its links hides some of a sample's cost, so the steepest line is the truest.
+                # Waiting can only flatten a measured line, so the steepest is the truest.
                 known = self._slopes.setdefault(candidate.kernels, {})
                 first = known.get(candidate.recipe, slope)
                 known[candidate.recipe] = replace(first, seconds=max(first.seconds, slope.seconds))
@@ -101,6 +111,8 @@ class Estimates:
             if place < bounds.too_big or bounds.too_big > bounds.highest:
                 return min(max(place, bounds.fitting + 1), bounds.highest)
             bounds = replace(bounds, start=max(bounds.known), near=True)
+            if not bounds.fitting:  # among large batches, a neighbour says next to nothing new
+                return min(bounds.next() or 1, bounds.too_big - bounds.too_big // _LEAST_RETREAT)
         return bounds.next() or 1
 
     def _anchor(self, candidate: Candidate) -> _Anchor:
@@ -113,7 +125,7 @@ class Estimates:
                 needed = needed_bytes(probe)
                 fixed_s = max(0, probe.step_time_s - slope.seconds * batch)
                 # More work can hide a step's waiting, but not its optimizer. Two probes show whether it does.
-                if not ((own := _own_slope(other)) and own.seconds > 0.99 * slope.seconds):
+                if _grows_by(other) <= 0.99 * slope.seconds:
                     unhidden = max(probe.phase_times_s["optimizer"], _busy_seconds(probe) - slope.seconds * batch)
                     fixed_s = min(fixed_s, unhidden)
                 if other is candidate:
@@ -141,13 +153,15 @@ def per_pass(probe: OkTrial, passes: int) -> TrialResult:
     """At a fixed global batch a step's time hardly moves with the batch, but a pass's does."""
     phases = {name: seconds / passes for name, seconds in probe.phase_times_s.items()}
     causes = {name: seconds / passes for name, seconds in (probe.step_time_split_s or {}).items()} or None
-    return replace(probe, step_time_s=probe.step_time_s / passes, phase_times_s=phases, step_time_split_s=causes)
+    kernels_s = probe.kernel_time_s and probe.kernel_time_s / passes
+    times = replace(probe, step_time_s=probe.step_time_s / passes, kernel_time_s=kernels_s)
+    return replace(times, phase_times_s=phases, step_time_split_s=causes)
 
 
 def _busy_seconds(probe: OkTrial) -> float:
     """In kernels. Only a prediction knows."""
     causes = probe.step_time_split_s or {}
-    return float(causes.get("compute", 0) + causes.get("memory_traffic", 0))
+    return probe.kernel_time_s or float(causes.get("compute", 0) + causes.get("memory_traffic", 0))
 
 
 def _does_less(other: Candidate, candidate: Candidate) -> bool:

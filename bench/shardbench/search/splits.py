@@ -73,5 +73,5 @@ def _working_seconds(probe: OkTrial) -> float:
     """A measured step is not known to wait for anything but its optimizer."""
     causes = probe.step_time_split_s
     if causes:
-        return causes["compute"] + causes["memory_traffic"]
+        return probe.kernel_time_s or causes["compute"] + causes["memory_traffic"]
     return probe.step_time_s - probe.phase_times_s["optimizer"]

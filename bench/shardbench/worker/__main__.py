@@ -1,5 +1,6 @@
 """How the controller starts a worker: its pid, then `serve FD DEVICE NEED...`, or a job and its folder."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -8,8 +9,11 @@ from shardbench.worker.processes import die_with_parent
 
 def main(parent: str, job: str, *arguments: str) -> None:
     die_with_parent(int(parent))  # before the imports, which take many seconds
+    gc.disable()  # imports leave next to no garbage, and looking for it takes a sixth of their time
     from shardbench.worker import agent, server
 
+    if job != "serve":  # which goes on importing
+        gc.enable()
     if job == "serve":
         replies_fd, device, *needs = arguments
         server.serve(int(replies_fd), device, needs)

@@ -54,8 +54,13 @@ class VirtualClock(StepClock):
     timeline = Timeline()
     passes_left_out = 0
 
+    def start(self) -> None:
+        super().start()
+        self._kernels_s: list[float] = []  # at each mark
+
     def enter(self, phase: str) -> None:
         super().enter(phase)
+        self._kernels_s.append(runtime.kernel_seconds())
         if phase in PHASES:
             self.timeline.mark(phase)
 
@@ -66,6 +71,9 @@ class VirtualClock(StepClock):
     def read(self) -> dict[str, Any]:
         start, stop = self._readings
         times = super().read() | {f"time/{cause.name.lower()}_s": stop[cause] - start[cause] for cause in Cause}
+        times["time/kernels_s"] = self._kernels_s[-1] - self._kernels_s[0]
+        if self.passes_left_out:
+            times["time/kernels_s"] += self.passes_left_out * (self._kernels_s[6] - self._kernels_s[3])
         second = self._marks[3:7] if self.passes_left_out else []  # from its data to the third pass's
         for (phase, began), (_, ended) in itertools.pairwise(second):
             for cause, begin, end in zip(Cause, runtime.event_moment(began), runtime.event_moment(ended), strict=True):

@@ -56,6 +56,7 @@ def serve(replies_fd: int, device: str, needs: list[str]) -> None:
             warm_imports.adapter_libraries()
         missing = import_engines(engines)
         gc.freeze()  # a rank's collector then neither walks the imports nor copies their pages
+        gc.enable()
         reply(stack=_in_a_child(lambda: asdict(features.stack(missing))), fork_obstacle=_fork_obstacle(device))
         children: set[int] = set()
         last_start = 0.0

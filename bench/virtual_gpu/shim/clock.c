@@ -22,6 +22,8 @@ static int running_count;
 static double default_stream_busy_s; /* since when it has had kernels to run, with no wait between them */
 static double default_stream_done_s; /* when the last of them ends */
 
+double vgpu_kernels_s; /* that the default stream's kernels so far would take, if nothing ever held them up */
+
 static double seconds_at(const moment *when) {
   double total = 0;
   for (int cause = 0; cause < CAUSES; cause++) total += when->by[cause];
@@ -66,7 +68,7 @@ static double begin(void *stream, enum channel channel, enum cause cause, double
   uncharged = channel ? NULL : line;
   if (uncharged == &default_stream) {
     if (start_s > default_stream_done_s + model.kernel_s) default_stream_busy_s = start_s;
-    default_stream_done_s = seconds_at(line);
+    default_stream_done_s = seconds_at(line), vgpu_kernels_s += seconds;
   }
   return start_s;
 }
@@ -167,12 +169,13 @@ void vgpu_charge(int cause, double seconds) {
   pthread_mutex_lock(&lock);
   if (uncharged) {
     double start_s = seconds_at(uncharged), lost_s = lost_to_collectives(start_s, seconds);
-    if (cause == COMPUTE) lost_s += model.lag_frac * seconds; /* the wait for the slowest card, paid as it builds up */
+    double lag_s = cause == COMPUTE ? model.lag_frac * seconds : 0; /* for the slowest card, paid as it builds up */
+    lost_s += lag_s;
     uncharged->by[COMMUNICATION] += lost_s;
     double turns_s = uncharged == &default_stream ? lost_to_other_streams(start_s, seconds + lost_s) : 0;
     uncharged->by[MEMORY] += turns_s; /* for casts and copies, as the engines' streams run */
     extend(uncharged, (enum cause)cause, seconds), trace_lengthen(seconds + lost_s + turns_s);
-    if (uncharged == &default_stream) default_stream_done_s = seconds_at(uncharged);
+    if (uncharged == &default_stream) default_stream_done_s = seconds_at(uncharged), vgpu_kernels_s += seconds + lag_s;
     else if (seconds > model.kernel_s) run_beside(start_s, seconds, 1, (enum cause)cause);
   }
   uncharged = NULL;

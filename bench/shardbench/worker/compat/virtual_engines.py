@@ -21,6 +21,7 @@ from virtual_gpu.imports import when_imported
 from virtual_gpu.registry import patch
 from virtual_gpu.watcher import tensors_in
 
+_SHARDING_RULES = "torch.distributed.tensor._sharding_prop"
 _gpus: list[VirtualGpu] = []  # the one that this process runs on
 
 
@@ -29,6 +30,8 @@ def adapt_engine(settings: Settings, gpu: VirtualGpu) -> None:
     if settings.engine == "gemini":
         virtual_chunk_order()
         virtual_remembered_chunk_search()
+    if settings.engine == "fsdp2":
+        _wait_for_dtensor()
     if ENGINES[settings.engine].package != "torch" and settings.optimizer_kernel == "auto":
         virtual_adam_kernels()
 
@@ -38,7 +41,36 @@ def adapt_engines_when_imported(gpu: VirtualGpu) -> None:
     _gpus.append(gpu)
     when_imported("colossalai.zero.gemini", virtual_chunk_order)
     when_imported("colossalai.zero.gemini", virtual_remembered_chunk_search)
+    _wait_for_dtensor()
     virtual_adam_kernels()
+
+
+def _wait_for_dtensor() -> None:
+    def adapt() -> None:
+        if hasattr(sys.modules[_SHARDING_RULES], "_propagate_use_strided_shard_flag"):
+            virtual_linear_sharding_rules()
+
+    when_imported(_SHARDING_RULES, adapt)
+
+
+@patch
+def virtual_linear_sharding_rules() -> None:
+    """For each tensor of an optimizer's lists, DTensor looks through all of them for a strided shard. Seen in torch 2.16.
+
+    That takes seconds in the first step. One look that finds none settles it for the rest.
+    """
+    rules: Any = sys.modules[_SHARDING_RULES]
+    propagate, has_none = rules._propagate_use_strided_shard_flag, [None]
+
+    def unless_there_is_none(strategy: Any, schema: Any) -> None:
+        if schema is has_none[0]:
+            return
+        if any(isinstance(each, rules._StridedShard) for spec in schema.args_spec for each in spec.placements):
+            propagate(strategy, schema)
+        else:
+            has_none[0] = schema
+
+    rules._propagate_use_strided_shard_flag = unless_there_is_none
 
 
 @patch
