@@ -8,7 +8,7 @@ activate() {
     command -v "$candidate" > /dev/null || continue
     status=0
     # shellcheck disable=SC2034  # the runner reads it
-    bin=$("$candidate" "$root/scripts/bootstrap.py" "$1") || status=$?
+    bin=$("$candidate" -S "$root/scripts/bootstrap.py" "$1") || status=$?
     case $status in
       0) export SHARDBENCH_USERS_PYTHONPATH="${PYTHONPATH-}" PYTHONPATH="$root/bench" && return ;;
       126 | 127) ;; # too old, or a shim that leads nowhere

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 if sys.argv[1:2] == ["selfcheck"]:  # which must start where the command line's libraries are not installed
@@ -5,6 +6,8 @@ if sys.argv[1:2] == ["selfcheck"]:  # which must start where the command line's 
 
     sys.exit(selfcheck(sys.argv[2:]))
 
-from shardbench.cli import main
+gc.set_threshold(50_000)  # at the usual 700, a tenth of the time to answer goes on looking for the imports' garbage
+
+from shardbench.cli import main  # noqa: E402
 
 main()

@@ -48,7 +48,8 @@ def grown(run: Path, count: int, out: Path) -> Path:
 
 
 def main() -> None:
-    print(f"--help: {statistics.median(cost('--help')[0] for _ in range(11)):.2f} s")
+    for word, status in (("--help", 0), ("--dry-run", 0), ("modle=gpt2", 2)):
+        print(f"{word}: {statistics.median(cost(word, status=status)[0] for _ in range(11)):.2f} s", flush=True)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         for kind, text in OVERSIZED.items():

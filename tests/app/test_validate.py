@@ -23,6 +23,13 @@ def test_the_reference_rows_of_torch_113_and_colossalai_hold(python_of, tmp_path
     assert (skipping["optimizer_steps"], [finding["code"] for finding in skipping["findings"]]) == (0, ["quirks"])
 
 
+def test_the_study_can_be_predicted_for_more_steps(python_of, tmp_path):
+    run = run_cli("validate", "--series=gpt2-fsdp-1.13", "--steps=7", out=tmp_path)
+    assert [case["optimizer_steps"] for case in run.summary["cases"]] == [7, 7]
+    refused = run_cli("validate", tmp_path, "--steps=7", out=tmp_path / "other")
+    assert (refused.code, "--steps is for the study's runs" in refused.stderr) == (2, True)
+
+
 def test_compare_calls_the_studys_race_unfair_and_names_the_cache(python_of, tmp_path):
     for name in ("gpt2-fsdp-1.13", "gpt2-gemini"):
         run_cli(f"cfg/study-2023/{name}.yaml", "model_config.n_layer=2", "wandb.mode=disabled", out=tmp_path / name)

@@ -151,3 +151,20 @@ def test_a_failing_or_stalling_wandb_is_given_up_on(fake_run, monkeypatch, init,
     released.set()
     (line,) = output.getvalue().splitlines()
     assert words in line and "publish" in line
+
+
+@pytest.mark.parametrize(("online", "bursts"), [(True, 1), (False, 0)])
+def test_only_a_run_that_can_be_watched_is_logged_while_it_trains(fake_run, monkeypatch, online, bursts):
+    runs, folder = MagicMock(online=online), RunFolder(fake_run.folder)
+    monkeypatch.setattr(wandb_runs, "WandbRuns", lambda *_: runs)
+    folder.wandb = WandbSettings(mode="offline")
+    live, trial = LiveWandb(folder, Console(file=StringIO())), next(iter(folder.finished_trials()))
+    result, outcome, trial.outcome = trial_result(trial), trial.outcome, None
+    live.follow(trial)
+    trial.outcome = outcome
+    live.follow(trial)
+    live.end_trial(trial, result)
+    assert runs.log_rows.call_count == bursts + 1
+    assert [row["step"] for call in runs.log_rows.call_args_list for row in call.args[1]] == [
+        *range(trial.steps_done + 1)
+    ]

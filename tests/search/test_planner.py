@@ -91,9 +91,22 @@ class World:
         return [Probed(settings, result, self.budget.verdict(settings, result), 3, "") for settings, result in judged]
 
 
-def planned(cases, seed, budget, at_once=1):
+class HostBoundWorld(World):
+    """Small batches all wait for the host and peak in the optimizer, so they seem to cost no time and no memory."""
+
+    def result(self, candidate, batch):
+        found, floor = super().result(candidate, batch), super().result(candidate, 4)
+        line = super().result(candidate, 10**4).step_time_s - self.fixed[candidate.strategy()][0]
+        found = replace(found, kernel_time_s=line * batch / 10**4, forward_peak_bytes=found.peak_allocated_bytes)
+        if batch >= 4 or not candidate.recipe[0] or floor.status != "ok":
+            return found
+        slow = {"step_time_s": floor.step_time_s, "tokens_per_s": 4096 * batch / floor.step_time_s}
+        return replace(found, **slow, peak_allocated_bytes=floor.peak_allocated_bytes)
+
+
+def planned(cases, seed, budget, at_once=1, kind=World):
     candidates = space.candidates(*cases, lambda _: BATCHES)
-    world = World(seed, candidates)
+    world = kind(seed, candidates)
     world.budget = budget
     planner = Planner(candidates, budget, world, lambda: None)
     planner.search(at_once, None)
@@ -115,6 +128,14 @@ def test_the_choice_is_within_2_percent_of_the_best_in_a_fraction_of_the_launche
     assert world.launches < len(planner.candidates)
     probed = [(probe.candidate, probe.value) for probe in planner.probes]
     assert len(set(probed)) == len(probed) - 1  # the confirmation
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_small_batches_that_wait_for_the_host_cost_no_further_launches(cases, seed):
+    budget = Budget(40 * GIB, 0.1, None)
+    (plain, easy), (bound, hard) = (planned(cases, seed, budget, kind=kind) for kind in (World, HostBoundWorld))
+    assert hard.confirmed.result.tokens_per_s > 0.98 * easy.confirmed.result.tokens_per_s
+    assert bound.launches <= plain.launches
 
 
 def test_a_runner_up_is_called_one_and_each_probe_has_its_own_source(cases):

@@ -16,6 +16,7 @@ TENSOR_FLOPS, BYTES_PER_S, LINK_BYTES_PER_S = 0.803 * 989e12, 0.8 * 3350e9, 0.81
 PRODUCT_S = 2 * (8192**2 + 4096 * 132) * (8192 + 128) / (0.872 * TENSOR_FLOPS)
 DOUBLING_S = 2 * 2**27 / BYTES_PER_S
 EAGER = pytest.mark.parametrize("env", [marked("cai-latest"), marked("nightly")])
+PYTHONS = pytest.mark.parametrize("env", [marked("cai-latest"), marked("cai")])  # 3.11 and 3.10
 COMPILED = pytest.mark.parametrize(
     "env", [pytest.param(env, marks=pytest.mark.all) for env in ("cai-latest", "nightly")]
 )
@@ -153,3 +154,17 @@ def test_python_sees_a_signature_once_unless_its_values_or_its_price_may_change(
     found = fact(env, "kernel", "repeats")
     assert found["seen"] == {"large": 0, "view": 0, "small": 1, "fp32 product": 1}
     assert found["sum"] == 40
+
+
+@PYTHONS
+def test_a_python_call_takes_the_host_a_microsecond(fact, env):
+    assert [fact(env, "calls", name) for name in ("calls", "in_the_backward_pass")] == pytest.approx([0.01] * 2, 0.01)
+    alone, with_calls = fact(env, "calls", "behind_a_long_kernel")
+    assert with_calls == pytest.approx(alone)
+    assert fact(env, "calls", "kernels_alone") == pytest.approx(1.025 * PRODUCT_S, rel=0.005)  # on the slowest of 8
+
+
+@PYTHONS
+def test_python_beside_the_step_takes_none_of_its_time(fact, env):
+    assert max(fact(env, "calls", name) for name in ("in_a_thread", "in_an_import")) < 100 * 1e-6
+    assert (fact(env, "calls", "in_a_forked_child"), fact(env, "calls", "thrown_into")) == (0, "caught")

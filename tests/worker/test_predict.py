@@ -108,6 +108,8 @@ def test_it_trains_and_makes_up_no_loss(predicted, env, name):
     assert sum(split.values()) == case["peak_reserved_bytes"] + split["outside_allocator"]
     assert min(split.values()) >= 0 and split["activations"] > 0
     assert sum(case["step_time_split_s"].values()) == pytest.approx(case["step_time_s"])
+    step = case["trial"].ranks[0].step[-1]
+    assert step["time/compute_s"] < step["time/kernels_s"] < step["time/step_s"]
     assert not [patch for patch in case["effective"]["patches"] if patch.startswith("cpu_")]
     assert json.loads(case["trial"].files.outcome.read_text())["exit"] == 0
 

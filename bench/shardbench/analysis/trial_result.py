@@ -181,5 +181,6 @@ def _with_memory(result: TrialResult, rows: list[Metrics], trial: TrialRecords) 
         peak_host_tensor_bytes=worst(row.get("host/peak_tensor_bytes") for row in rows),
         alloc_retries=worst(row.get("memory/alloc_retries") for row in rows),
         outside_allocator_bytes=outside,
+        forward_peak_bytes=worst(series.by_name(row).get(phase_peak("forward")) for row in rows),
         memory_split_bytes=split,
     )

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardbench.config import resolve
 from shardbench.config.data_files import check_data
@@ -16,8 +16,9 @@ from shardbench.schema import commands, naming
 from shardbench.schema.environments import ENVIRONMENTS
 from shardbench.schema.facts import Machine
 from shardbench.schema.settings import Asked, Settings
-from shardbench.store import resume
-from shardbench.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from shardbench.store.folder import RunFolder
 
 
 def _described(settings: Settings) -> str:
@@ -26,9 +27,17 @@ def _described(settings: Settings) -> str:
     return f"{settings.world_size} x {settings.device}, {settings.precision}, in {settings.env}"
 
 
+def _earlier(out: Path | None, asked: list[Asked], options: dict[str, Any]) -> "RunFolder | None":
+    if out is None:
+        return None
+    from shardbench.store import resume  # like the other late imports here, which would double a preview's time
+
+    return resume.earlier_run(out, resume.request_of(asked, options))
+
+
 def preview(sweep: Sweep, out: Path | None) -> list[str]:
     machine = _machine()
-    earlier = resume.earlier_run(out, resume.request_of(sweep.cases, {}))
+    earlier = _earlier(out, sweep.cases, {})
     return _preview(sweep.on(machine), naming.swept_keys(sweep.cases), machine, earlier)
 
 
@@ -40,7 +49,7 @@ def preview_search(
 
     machine = _machine()
     check_limited(asked, machine)
-    earlier = resume.earlier_run(out, resume.request_of(requested, options))
+    earlier = _earlier(out, requested, options)
     return _preview(asked, naming.swept_keys(asked), machine, earlier, purpose)
 
 
@@ -49,7 +58,7 @@ def _machine() -> Machine:
 
 
 def _preview(
-    asked: list[Asked], swept: list[str], machine: Machine, earlier: RunFolder | None, purpose: str = ""
+    asked: list[Asked], swept: list[str], machine: Machine, earlier: "RunFolder | None", purpose: str = ""
 ) -> list[str]:
     cases, _ = resolve.distinct(resolve.for_machine(asked, machine))
     labels = naming.labels([case.settings for case in cases], swept)
@@ -71,7 +80,7 @@ def _preview(
     downloads += dict.fromkeys(f"  {item}" for settings in ours for item in hub.downloads(settings))
     lines += ["", "Downloads:", *downloads] if downloads else ["", "Nothing needs downloading."]
     if earlier:
-        from shardbench.app.results import RunResults  # like the others here, which would double a preview's time
+        from shardbench.app.results import RunResults
         from shardbench.app.run import check_resumable
 
         check_resumable(earlier, machine)

@@ -25,11 +25,12 @@ from shardbench.schema.settings import Asked, WandbSettings
 Measurement = tuple[str, Asked, Result]  # its name, how to predict it, and its figures
 
 
-def of_the_study(series: list[str]) -> list[Measurement]:
+def of_the_study(series: list[str], steps: int | None = None) -> list[Measurement]:
     measurements: list[Measurement] = []
     for name in dict.fromkeys(series or MEASURED):
         check_among("series", name, MEASURED)
         (settings,) = load_sweep(bundled(f"cfg/study-2023/{name}.yaml"), []).cases
+        settings = replace(settings, steps=steps - settings.warmup_steps) if steps else settings
         for batch_size, used, reserved, retries, seconds in MEASURED[name]:
             figures = Result(status="ok", alloc_retries=retries, step_time_s=seconds)
             figures = replace(figures, peak_allocated_bytes=round(used * 2**20), peak_reserved_bytes=reserved * 2**20)

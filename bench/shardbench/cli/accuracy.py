@@ -10,6 +10,7 @@ from shardbench.cli.shared import Out, terminal
 from shardbench.report.console import make_console
 from shardbench.schema.errors import BadInput
 
+_STEPS = "Predict this many steps of each of the study's runs, in place of 6. The real ones had about 50."
 _RUNS = "A file of runs on real GPUs, or a run folder from them."
 
 
@@ -18,6 +19,7 @@ def validate(
     series: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this series of the study.")] = None,
     out: Out = None,
     only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this id or source of RUNS.csv.")] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", min=3, help=_STEPS)] = None,
 ) -> None:
     """Set the virtual GPU's predictions beside real measurements, by default the 2023 study's.
 
@@ -29,12 +31,14 @@ def validate(
     to, is_file = replace(terminal(out), console=None), folder and (folder.is_file() or folder.suffix == ".csv")
     if folder and series:
         raise BadInput("--series chooses among the study's runs, so it cannot go with DIR or RUNS.csv.")
+    if folder and steps:
+        raise BadInput("--steps is for the study's runs, so it cannot go with DIR or RUNS.csv.")
     if only and not is_file:
         raise BadInput("--only chooses among the rows of a file of runs, and none is named.")
     if folder and is_file:
         answered = score(folder, only or [], to, make_console())
     else:
-        measurements = validation.of_a_run(folder) if folder else validation.of_the_study(series or [])
+        measurements = validation.of_a_run(folder) if folder else validation.of_the_study(series or [], steps)
         answered = validation.validate(measurements, to, make_console())
     if not answered:
         raise typer.Exit(1)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from rich.console import Console
 from uv import find_uv_bin
 
@@ -68,6 +67,8 @@ def python_for(env: str, console: Console) -> Path:
 @contextlib.contextmanager
 def changing(environment: Environment, console: Console) -> Iterator[Path]:
     """The environment's folder, which no other set-up changes meanwhile."""
+    from filelock import FileLock, Timeout  # slow to import, and a preview needs this module
+
     if obstacle := platform_obstacle():
         raise SetupFailed(obstacle)
     folder = folder_of(environment)

@@ -1,8 +1,10 @@
 """Figures as people read them. An unknown one is a dash."""
 
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
-from shardbench.schema.results import Result
+if TYPE_CHECKING:  # a preview needs no result, and is the quicker for not defining them
+    from shardbench.schema.results import Result
 
 
 def size(value: float | None) -> str:
@@ -48,7 +50,7 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}{'es' if noun.endswith('ch') else 's'}"
 
 
-def speed_unit(results: Iterable[Result]) -> str:
+def speed_unit(results: Iterable["Result"]) -> str:
     """Where a user's model takes no tokens, a sample counts as one."""
     seen = {result.effective.get("unit", "tokens") for result in results if result.status == "ok"}
     return f"{' or '.join(sorted(seen, reverse=True)) or 'tokens'}/s"

@@ -36,8 +36,12 @@ class LiveWandb:
             self._wait(_IMPORT_S)  # importing wandb takes a core for a second or two
 
     def follow(self, trial: Trial) -> None:
-        """Rows go in bursts, which leaves most steps, and so their median, undisturbed where ranks fill every core."""
-        if self._active and (trial.outcome or time.monotonic() >= self._next_burst):
+        """Rows go in bursts, which leaves most steps, and so their median, undisturbed where ranks fill every core.
+
+        Nobody can watch an offline run, so its rows wait for the trial's end.
+        """
+        is_watched = self._runs and self._runs.online
+        if self._active and (trial.outcome or (is_watched and time.monotonic() >= self._next_burst)):
             self._next_burst = time.monotonic() + _BETWEEN_BURSTS_S
             rows = series.rows(trial, self._rows_sent)
             self._rows_sent += len(rows)

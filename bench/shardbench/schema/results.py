@@ -91,6 +91,7 @@ class Launch(Figures):
 @dataclass(frozen=True, kw_only=True)
 class TrialResult(Result, Launch):
     outside_allocator_bytes: int | None = None
+    forward_peak_bytes: int | None = None  # which grows with the batch even where a later phase has the peak
     kernel_time_s: float | None = None  # of a prediction: the step's kernels alone, which no wait shortens or hides
     curve: list[Metrics] = field(default_factory=list)  # its memory over steps
     settings: Settings | None = None  # with those that a user's command has decided

@@ -43,9 +43,11 @@ def _own_slope(candidate: Candidate) -> _Slope | None:
         return None
     (low, a), (high, b) = sorted(candidate.finished.items())[-2:]
     # A step that waits for the host or its links hides some of a sample's time, and an optimizer's peak its memory.
-    longer_s = b.kernel_time_s - a.kernel_time_s if a.kernel_time_s and b.kernel_time_s else b.step_time_s - a.step_time_s
-    size = max((b.peak_allocated_bytes - a.peak_allocated_bytes) / (high - low), candidate.least_sample_bytes)
-    return _Slope(max(0, longer_s) / (high - low), size, b.tokens_per_s * b.step_time_s / high)
+    known = a.kernel_time_s and b.kernel_time_s and b.kernel_time_s - a.kernel_time_s
+    seconds = known or b.step_time_s - a.step_time_s
+    forward = b.forward_peak_bytes - a.forward_peak_bytes if a.forward_peak_bytes and b.forward_peak_bytes else 0
+    size = max(0, forward, b.peak_allocated_bytes - a.peak_allocated_bytes)
+    return _Slope(max(0, seconds) / (high - low), size / (high - low), b.tokens_per_s * b.step_time_s / high)
 
 
 def _grows_by(candidate: Candidate) -> float:

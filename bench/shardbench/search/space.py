@@ -76,22 +76,12 @@ class Candidate:
         return settings.env, settings.engine in ("ddp", "torch-zero"), split
 
     @property
-    def _tokens(self) -> float:
-        """Of one sample, on one card."""
-        return min(self.settings.seq_len, self.settings.target_len) / self.settings.layout.group
-
-    @property
-    def least_sample_bytes(self) -> float:
-        """What the blocks save for it. No transformer's block saves fewer than 8 tensors of its width."""
-        tensors = (1 if self.settings.activation_checkpointing else 8) * max(0, self.model.blocks - 1)
-        return self._tokens * self.model.width * 2 * tensors
-
-    @property
     def least_activation_bytes(self) -> float:
-        """Of its smallest batch, at the loss."""
-        tokens = self.batches[0] * self._tokens
-        logits = min(tokens, self.settings.loss_chunk_size or tokens) * self.model.vocabulary
-        return self.batches[0] * self.least_sample_bytes + 8 * logits
+        """Of its smallest batch, at the loss. No transformer's block saves fewer than 8 tensors of its width."""
+        settings, model = self.settings, self.model
+        tokens = self.batches[0] * min(settings.seq_len, settings.target_len) / settings.layout.group
+        saved = tokens * model.width * 2 * (1 if settings.activation_checkpointing else 8) * max(0, model.blocks - 1)
+        return saved + 8 * min(tokens, settings.loss_chunk_size or tokens) * model.vocabulary
 
     @property
     def offloads(self) -> bool:
