@@ -55,7 +55,7 @@ def _wait_for_dtensor() -> None:
 
 @patch
 def virtual_linear_sharding_rules() -> None:
-    """For each tensor of an optimizer's lists, DTensor looks through all of them for a strided shard. Seen in torch 2.16.
+    """For each tensor of an optimizer's lists, DTensor looks through them all for a strided shard. torch 2.16.
 
     That takes seconds in the first step. One look that finds none settles it for the rest.
     """
