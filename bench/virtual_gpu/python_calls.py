@@ -5,41 +5,59 @@ It goes by the number of calls, which is the same in every run, where this machi
 
 import atexit
 import ctypes
+import enum
 import functools
+import os
 import re
+import sysconfig
 from pathlib import Path
 from types import CodeType
 
 from virtual_gpu import runtime
 
-# Whether an import or a compilation has work to do depends on what is cached.
-_off_the_clock = [
-    re.escape(f"{Path(__file__).parent}/") + r"(?!device_patches)",  # whose wrappers call the program's own code
-    "<frozen importlib",
-    r"/torch/(_dynamo/convert_frame|_inductor/compile_fx)\.py",
-]
+
+class Role(enum.IntEnum):
+    """What a function's calls cost. The order is that of calls.c."""
+
+    PROGRAM = 0
+    ONLOOKER = 1  # nothing, and nor do the calls that it makes
+    WRAPPER = 2  # nothing, but it calls the program
+    HELPER = 3  # nothing where a wrapper calls it
+    IMPORT = 4  # nothing, since it may be cached, until it launches a kernel and so shows itself to be the program
 
 
-def leave_out(files: str) -> None:
-    """A pattern for files whose functions, and all that they call, take no time. Give it before `begin`."""
-    _off_the_clock.append(files)
+_OURS, _PYTHONS = (re.escape(f"{folder}/") for folder in (Path(__file__).parent, sysconfig.get_path("stdlib")))
+# Each is looked for in FILE:FUNCTION, and the first that is found counts.
+_roles = {
+    _OURS + "device_patches": Role.WRAPPER,
+    _OURS: Role.ONLOOKER,
+    "<frozen importlib": Role.IMPORT,
+    r"/torch/(_dynamo/convert_frame|_inductor/compile_fx)\.py": Role.ONLOOKER,  # a compilation may be cached too
+    # How often a wait for another thread or process goes round follows real time.
+    _PYTHONS + r"(queue|threading|selectors|concurrent/.*|multiprocessing/(queues|connection))\.py": Role.ONLOOKER,
+    r"/torch/utils/data/dataloader\.py:(_get_data|_try_put_index|_process_data)$": Role.ONLOOKER,
+    _PYTHONS + r"contextlib\.py|/torch/(compiler/__init__|_jit_internal)\.py": Role.HELPER,
+}
+
+
+def assign(roles: dict[str, Role]) -> None:
+    """Further patterns, for what observes the program. Give them before `begin`."""
+    _roles.update(roles)
 
 
 @functools.cache
-def _is_left_out(file: str) -> bool:
-    return any(re.search(files, file) for files in _off_the_clock)
+def _patterns() -> list[tuple[re.Pattern[str], Role]]:
+    return [(re.compile(pattern), role) for pattern, role in _roles.items()]
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object)
-def _is_off_the_clock(code: CodeType) -> bool:
-    return _is_left_out(code.co_filename)
+def _role_of(code: CodeType) -> Role:
+    place = f"{code.co_filename}:{code.co_name}"
+    return next((role for pattern, role in _patterns() if pattern.search(place)), Role.PROGRAM)
 
 
 def begin() -> bool:
-    """False for a Python that does not let its calls be followed."""
-
-    def sample() -> None: ...
-
-    atexit.register(runtime.library().vgpu_stop_charging_calls)
-    given = ctypes.py_object(sample), ctypes.py_object(sample.__code__)
-    return bool(runtime.library().vgpu_charge_calls(*given, _is_off_the_clock))
+    """False where calls are not followed. Following them makes each take C stack, which limits deep recursion."""
+    if os.environ.get("VGPU_PYTHON_CALLS") == "0":
+        return False
+    atexit.register(runtime.library().vgpu_stop_charging_calls)  # before this module is torn down
+    return bool(runtime.library().vgpu_charge_calls(ctypes.py_object(_role_of), ctypes.py_object(_role_of.__code__)))

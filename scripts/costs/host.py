@@ -1,12 +1,12 @@
 """What a Python call in a training step costs this machine's CPU, which cost_model.py's CALL_FRAC comes from.
 
-    PYTHONPATH=bench python -m virtual_gpu --world-size 8 scripts/costs/host.py
+    VGPU_PYTHON_CALLS=0 PYTHONPATH=bench python -m virtual_gpu --world-size 8 scripts/costs/host.py
 
 Small steps run on the shim, whose launches do nothing, and with no dispatch mode. Their time is then the host's alone.
 It is regressed on how many operators and how many Python calls each has.
 """
 
-import ctypes
+import os
 import statistics
 import sys
 import time
@@ -87,16 +87,9 @@ def measured(step: Step) -> tuple[int, int, float]:
     return counter.operators, events.count("call"), statistics.median(readings)
 
 
-def _stop_charging_calls() -> None:
-    """The virtual GPU's hook on each call would be timed too."""
-    python = ctypes.pythonapi
-    python.PyInterpreterState_Get.restype = ctypes.c_void_p
-    interpreter = ctypes.c_void_p(python.PyInterpreterState_Get())
-    python._PyInterpreterState_SetEvalFrameFunc(interpreter, python._PyEval_EvalFrameDefault)
-
-
 def main() -> None:
-    _stop_charging_calls()
+    if os.environ.get("VGPU_PYTHON_CALLS") != "0":
+        sys.exit("Set VGPU_PYTHON_CALLS=0, or the virtual GPU's hook on each call would be timed too.")
     dist.init_process_group("nccl")
     torch.autograd.set_multithreading_enabled(False)  # so that one thread does all
     rows = {title: measured(step) for title, step in steps()}

@@ -104,6 +104,17 @@ class HostBoundWorld(World):
         return replace(found, **slow, peak_allocated_bytes=floor.peak_allocated_bytes)
 
 
+class OptimizerPeakWorld(World):
+    """The optimizer holds the peak until the samples take more than its temporaries, which fill most of the card."""
+
+    def result(self, candidate, batch):
+        found = super().result(candidate, batch)
+        peak = max(found.peak_allocated_bytes, 29 * GIB)
+        reserved = found.peak_reserved_bytes * peak / found.peak_allocated_bytes
+        sizes = {"peak_allocated_bytes": peak, "peak_reserved_bytes": reserved}
+        return replace(found, forward_peak_bytes=found.peak_allocated_bytes, **sizes)
+
+
 def planned(cases, seed, budget, at_once=1, kind=World):
     candidates = space.candidates(*cases, lambda _: BATCHES)
     world = kind(seed, candidates)
@@ -128,6 +139,13 @@ def test_the_choice_is_within_2_percent_of_the_best_in_a_fraction_of_the_launche
     assert world.launches < len(planner.candidates)
     probed = [(probe.candidate, probe.value) for probe in planner.probes]
     assert len(set(probed)) == len(probed) - 1  # the confirmation
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_room_under_the_optimizers_peak_is_used(cases, seed):
+    budget = Budget(40 * GIB, 0.1, None)
+    easy, hard = (planned(cases, seed, budget, kind=kind)[1] for kind in (World, OptimizerPeakWorld))
+    assert hard.confirmed.result.tokens_per_s > 0.98 * easy.confirmed.result.tokens_per_s
 
 
 @pytest.mark.parametrize("seed", range(6))

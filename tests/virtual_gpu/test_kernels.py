@@ -1,6 +1,7 @@
 """What users' scripts need beyond our own loop: cuDNN, point-to-point NCCL, extensions, Triton and torch.compile."""
 
 import functools
+import json
 import os
 import subprocess
 
@@ -158,7 +159,8 @@ def test_python_sees_a_signature_once_unless_its_values_or_its_price_may_change(
 
 @PYTHONS
 def test_a_python_call_takes_the_host_a_microsecond(fact, env):
-    assert [fact(env, "calls", name) for name in ("calls", "in_the_backward_pass")] == pytest.approx([0.01] * 2, 0.01)
+    places = "calls", "in_the_backward_pass", "in_an_import_that_trains"
+    assert [fact(env, "calls", name) for name in places] == pytest.approx([0.01] * 3, rel=0.01)
     alone, with_calls = fact(env, "calls", "behind_a_long_kernel")
     assert with_calls == pytest.approx(alone)
     assert fact(env, "calls", "kernels_alone") == pytest.approx(1.025 * PRODUCT_S, rel=0.005)  # on the slowest of 8
@@ -167,4 +169,35 @@ def test_a_python_call_takes_the_host_a_microsecond(fact, env):
 @PYTHONS
 def test_python_beside_the_step_takes_none_of_its_time(fact, env):
     assert max(fact(env, "calls", name) for name in ("in_a_thread", "in_an_import")) < 100 * 1e-6
-    assert (fact(env, "calls", "in_a_forked_child"), fact(env, "calls", "thrown_into")) == (0, "caught")
+    assert fact(env, "calls", "in_a_forked_child") == 0
+    assert fact(env, "calls", "loading_in_workers") < 20 * 1e-6
+
+
+@PYTHONS
+def test_following_calls_loses_no_exception(fact, env):
+    assert (fact(env, "calls", "thrown_into"), fact(env, "calls", "interrupts_lost")) == ("caught", 0)
+
+
+HOST_BOUND = """
+import time, torch
+model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(48))).cuda().half()
+optimizer, batch, ends = torch.optim.AdamW(model.parameters()), torch.ones(64, 64).cuda().half(), []
+for _ in range(8):
+    optimizer.zero_grad()
+    model(batch).sum().backward()
+    optimizer.step()
+    ends.append(time.perf_counter())
+print(ends[-1] - ends[-2])
+"""
+
+
+def test_the_observer_adds_nothing_to_a_scripts_predicted_time(real_python, tmp_path):
+    (script := tmp_path / "train.py").write_text(HOST_BOUND)
+    variables = os.environ | shim_variables(real_python, CARDS["a100-80gb"], cache_dir() / "shim")
+    variables["PYTHONPATH"] = str(ROOT / "bench")
+    alone = subprocess.run([real_python, "-m", "virtual_gpu", script], env=variables, capture_output=True, check=True)
+    settings = "device=virtual:a100-80gb", "wandb.mode=disabled", f"--out={tmp_path / 'run'}"
+    run_cli(*settings, "--", real_python, script)
+    (case,) = json.loads((tmp_path / "run" / "summary.json").read_text())["cases"]
+    assert case["step_time_split_s"]["launch"] > 0.9 * case["step_time_s"]
+    assert case["step_time_range_s"] == pytest.approx([float(alone.stdout)] * 2, rel=0.003)

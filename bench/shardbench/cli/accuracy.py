@@ -10,7 +10,7 @@ from shardbench.cli.shared import Out, terminal
 from shardbench.report.console import make_console
 from shardbench.schema.errors import BadInput
 
-_STEPS = "Predict this many steps of each of the study's runs, in place of 6. The real ones had about 50."
+_STEPS = "The steps to predict of each of the study's runs, with the warm-up: 6 by default. The real ones had about 50."
 _RUNS = "A file of runs on real GPUs, or a run folder from them."
 
 

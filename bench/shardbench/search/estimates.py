@@ -15,6 +15,7 @@ _WORKING_BYTES = 6  # what a resident parameter usually adds to what its optimiz
 _CACHE_SLACK = 0.02  # of the budget, by which the allocator's cache may shrink at a larger batch
 _FASTEST_HOST_STEP = 0.5  # an untried engine's optimizer step on the host, over the fastest seen so far
 _USUAL_RESERVED = 1.12  # over allocated
+_STEEPER = 1.02  # beyond rounding
 _LEAST_RETREAT = 8  # a batch that was too big is followed by one that is at least an eighth smaller
 
 
@@ -23,6 +24,7 @@ class _Slope:
     seconds: float
     bytes: float
     tokens: float
+    of_the_forward_pass: bool = False  # which had not yet reached the step's peak
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,16 @@ def _own_slope(candidate: Candidate) -> _Slope | None:
     known = a.kernel_time_s and b.kernel_time_s and b.kernel_time_s - a.kernel_time_s
     seconds = known or b.step_time_s - a.step_time_s
     forward = b.forward_peak_bytes - a.forward_peak_bytes if a.forward_peak_bytes and b.forward_peak_bytes else 0
-    size = max(0, forward, b.peak_allocated_bytes - a.peak_allocated_bytes)
-    return _Slope(max(0, seconds) / (high - low), size / (high - low), b.tokens_per_s * b.step_time_s / high)
+    size = max(0, b.peak_allocated_bytes - a.peak_allocated_bytes)
+    hidden = forward > _STEEPER * size
+    gains = max(0, seconds) / (high - low), (forward if hidden else size) / (high - low)
+    return _Slope(*gains, b.tokens_per_s * b.step_time_s / high, hidden)
+
+
+def _under_the_peak(probe: OkTrial, slope: _Slope) -> float:
+    """What further samples can take before the peak moves."""
+    forward = probe.forward_peak_bytes if slope.of_the_forward_pass else None
+    return probe.peak_allocated_bytes - forward if forward else 0
 
 
 def _grows_by(candidate: Candidate) -> float:
@@ -85,7 +95,7 @@ class Estimates:
             if shared and (wanted := other.get(candidate.recipe)):
                 ours, theirs = known[shared], other[shared]
                 seconds, size = wanted.seconds * ours.seconds / theirs.seconds, wanted.bytes * ours.bytes / theirs.bytes
-                return _Slope(seconds, size, ours.tokens)
+                return _Slope(seconds, size, ours.tokens, ours.of_the_forward_pass or wanted.of_the_forward_pass)
         return None
 
     def ceiling(self, candidate: Candidate) -> float:
@@ -124,7 +134,8 @@ class Estimates:
                 fitting = [batch for batch, probe in other.finished.items() if needed_bytes(probe) <= self._budget]
                 batch = max(fitting, default=min(other.finished))
                 probe = other.finished[batch]
-                needed = needed_bytes(probe)
+                spare = _under_the_peak(probe, slope)
+                needed = needed_bytes(probe) - spare
                 fixed_s = max(0, probe.step_time_s - slope.seconds * batch)
                 # More work can hide a step's waiting, but not its optimizer. Two probes show whether it does.
                 if _grows_by(other) <= 0.99 * slope.seconds:
@@ -132,7 +143,7 @@ class Estimates:
                     fixed_s = min(fixed_s, unhidden)
                 if other is candidate:
                     return _Anchor(batch, fixed_s + slope.seconds * batch, needed, needed)
-                least = probe.peak_allocated_bytes + (probe.outside_allocator_bytes or 0) - slope.bytes * batch
+                least = probe.peak_allocated_bytes + (probe.outside_allocator_bytes or 0) - spare - slope.bytes * batch
                 return _Anchor(0, fixed_s, least, max(least, needed - _USUAL_RESERVED * slope.bytes * batch))
         resident = candidate.resident_parameters
         on_host_s = self._least_on_host_s if candidate.settings.offload != "none" else 0

@@ -21,17 +21,18 @@ from shardbench.worker.data.batches import StepData
 from shardbench.worker.loop import Training
 from shardbench.worker.monitors.clock import StepClock
 from shardbench.worker.monitors.forward import observe_forward
-from shardbench.worker.monitors.stacks import MONITORS
+from shardbench.worker.off_the_clock import leave_out_our_python
 from shardbench.worker.processes import redirect_output
 from shardbench.worker.rank import run_rank
 from shardbench.worker.steady import SteadyState
-from virtual_gpu import python_calls, runtime
+from virtual_gpu import runtime
 from virtual_gpu.cards import Card
 from virtual_gpu.cost_model import Cause
 from virtual_gpu.gpu import VirtualGpu
 from virtual_gpu.topology import Cluster
 from virtual_gpu.trace import Timeline
 
+_SECOND_PASS = slice(3, 7)  # of a step's marks: from its data to the third pass's
 _FEWEST_TO_LEAVE_OUT = 4  # steps in a run: the second and third are the first that can be alike
 
 
@@ -73,8 +74,9 @@ class VirtualClock(StepClock):
         times = super().read() | {f"time/{cause.name.lower()}_s": stop[cause] - start[cause] for cause in Cause}
         times["time/kernels_s"] = self._kernels_s[-1] - self._kernels_s[0]
         if self.passes_left_out:
-            times["time/kernels_s"] += self.passes_left_out * (self._kernels_s[6] - self._kernels_s[3])
-        second = self._marks[3:7] if self.passes_left_out else []  # from its data to the third pass's
+            so_far = self._kernels_s[_SECOND_PASS]
+            times["time/kernels_s"] += self.passes_left_out * (so_far[-1] - so_far[0])
+        second = self._marks[_SECOND_PASS] if self.passes_left_out else []
         for (phase, began), (_, ended) in itertools.pairwise(second):
             for cause, begin, end in zip(Cause, runtime.event_moment(began), runtime.event_moment(ended), strict=True):
                 for name in ("step", phase, cause.name.lower()):
@@ -170,7 +172,7 @@ class VirtualTraining(OnTheVirtualClock):
 def virtual_gpu_of(spec: Spec) -> VirtualGpu:
     assert spec.card
     card, layout = Card(**spec.card | spec.settings.card_changes), spec.settings.layout
-    python_calls.leave_out(MONITORS)
+    leave_out_our_python()
     gpu = VirtualGpu(card, Cluster(layout.ranks, layout.ranks_per_node))
     gpu.flash_kernel = "flash-1" if spec.settings.quirks.flash_attention_1 else None
     torch.cuda.init()

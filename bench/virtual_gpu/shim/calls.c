@@ -2,50 +2,58 @@
 #include "shim.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 /* Python's own types are opaque here, since an environment may have no headers for it. */
 typedef void *evaluator(void *thread, void **frame, int throwing);
-typedef int question(void *code);
 
-enum { KNOWN_CODES = 1 << 17, FRAME_WORDS = 8, TAG_BITS = 3 };
+/* The order is that of python_calls.py. */
+enum role { PROGRAM, ONLOOKER, WRAPPER, HELPER, IMPORT, RAISED };
+enum { KNOWN_BITS = 17, KNOWN_CODES = 1 << KNOWN_BITS, FRAME_WORDS = 8, TAG_BITS = 3 };
 
 static evaluator *evaluate;
-static question *is_off_the_clock;
-static void (*hold)(void *object);
-static void *sought_code;
+static void *ask, *sought_code, *(*call)(void *function, ...);
+static void (*hold)(void *object), (*release)(void *object);
+static long (*number_of)(void *object);
 static int code_word = -1; /* where a frame has its code, which differs by version */
-static struct { void *code; int off; } known[KNOWN_CODES];
+static struct { void *code; enum role role; } known[KNOWN_CODES];
 static int known_count, stopped;
-static __thread int off;
+
+typedef struct {
+  enum role role;
+  uint64_t importing; /* 1 more than the launches that had been made when the import began */
+} running;
+static __thread running innermost;
 
 static void *code_at(void **frame, int word) { return (void *)((uintptr_t)frame[word] & ~(uintptr_t)TAG_BITS); }
 
 /* A known code object is held, so that no other takes its address. */
-static int leaves_the_clock(void *code) {
-  size_t slot = ((uintptr_t)code >> 4) * 0x9E3779B97F4A7C15u >> 47;
+static enum role role_of(void *code) {
+  size_t slot = ((uintptr_t)code >> 4) * 0x9E3779B97F4A7C15u >> (64 - KNOWN_BITS);
   while (known[slot].code && known[slot].code != code) slot = (slot + 1) % KNOWN_CODES;
-  if (known[slot].code) return known[slot].off;
-  off = 1;
-  int answer = is_off_the_clock(code);
-  off = 0;
+  if (known[slot].code) return known[slot].role;
+  innermost.role = ONLOOKER;
+  void *answer = call(ask, code, NULL);
+  if (!answer) return RAISED; /* by a signal's handler */
+  enum role role = (enum role)number_of(answer);
+  release(answer);
   if (!known[slot].code && known_count < KNOWN_CODES / 2) {
     hold(known[slot].code = code);
-    known[slot].off = answer, known_count++;
+    known[slot].role = role, known_count++;
   }
-  return answer;
+  return role;
 }
 
 /* A generator that is thrown into has an exception pending, with which no Python may be called. */
 static void *charging(void *thread, void **frame, int throwing) {
-  if (off || throwing || stopped) return evaluate(thread, frame, throwing);
-  if (!leaves_the_clock(code_at(frame, code_word))) {
-    python_calls();
-    return evaluate(thread, frame, throwing);
-  }
-  off = 1;
-  void *result = evaluate(thread, frame, throwing);
-  off = 0;
+  running caller = innermost;
+  if (caller.role == ONLOOKER || throwing || stopped) return evaluate(thread, frame, throwing);
+  enum role role = role_of(code_at(frame, code_word));
+  if (role == HELPER) role = caller.role == WRAPPER ? WRAPPER : PROGRAM;
+  if (role == IMPORT) innermost.importing = launches_so_far() + 1;
+  if (role == PROGRAM && caller.importing != launches_so_far() + 1) python_calls();
+  innermost.role = role;
+  void *result = evaluate(thread, frame, role == RAISED);
+  innermost = caller;
   return result;
 }
 
@@ -55,22 +63,22 @@ static void *seeking(void *thread, void **frame, int throwing) {
   return evaluate(thread, frame, throwing);
 }
 
-/* As Python shuts down, and in a forked child, which may have been given the clock locked. */
-void vgpu_stop_charging_calls(void) { stopped = 1; }
-
 static void *python(const char *name) { return dlsym(RTLD_DEFAULT, name); }
 
-/* Returns whether this Python lets its calls be followed. `function` is any that takes nothing, and `code` is its. */
-int vgpu_charge_calls(void *function, void *code, question *ask) {
+/* Returns whether this Python lets its calls be followed. `role` is the function that gives a code object's role, and
+ * `code` is its own. */
+int vgpu_charge_calls(void *role, void *code) {
   void (*set)(void *, evaluator *) = python("_PyInterpreterState_SetEvalFrameFunc");
   evaluator *(*get)(void *) = python("_PyInterpreterState_GetEvalFrameFunc");
-  is_off_the_clock = ask, stopped = 0;
   if (evaluate || !set || !get) return code_word >= 0;
   void *interpreter = ((void *(*)(void))python("PyInterpreterState_Get"))();
-  evaluate = get(interpreter), hold = python("Py_IncRef"), sought_code = code;
-  pthread_atfork(NULL, NULL, vgpu_stop_charging_calls);
+  call = python("PyObject_CallFunctionObjArgs"), number_of = python("PyLong_AsLong");
+  hold = python("Py_IncRef"), release = python("Py_DecRef");
+  evaluate = get(interpreter), ask = role, sought_code = code;
   set(interpreter, seeking);
-  ((void *(*)(void *))python("PyObject_CallNoArgs"))(function);
+  release(call(ask, code, NULL));
   set(interpreter, code_word < 0 ? evaluate : charging);
   return code_word >= 0;
 }
+
+void vgpu_stop_charging_calls(void) { stopped = 1; }

@@ -198,6 +198,12 @@ void python_calls(void) {
   if (launches_work) vgpu_host_works(LAUNCH, model.call_s);
 }
 
+uint64_t launches_so_far(void) { return launches; }
+
+/* A forked child may have been given the lock held. A data loader's worker launches nothing, and so never takes it. */
+static void forget_the_parent(void) { launches_work = 0; }
+__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_the_parent); }
+
 /* Streams and events. */
 
 static int create(void **handle) {

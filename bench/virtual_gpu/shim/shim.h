@@ -50,6 +50,7 @@ int cudaDeviceSynchronize(void);
 void vgpu_charge(int cause, double seconds);
 void vgpu_host_works(int cause, double seconds);
 void python_calls(void);
+uint64_t launches_so_far(void);
 
 /* kernels.c */
 const char *file_of(void *code);

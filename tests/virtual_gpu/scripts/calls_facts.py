@@ -1,9 +1,14 @@
 """The host's time for Python."""
 
+import contextlib
 import importlib
 import os
+import signal
 import sys
 import threading
+import time
+import types
+from pathlib import Path
 
 import torch
 from probing import answer, empty, fact, timed
@@ -65,6 +70,43 @@ def in_an_import():
         importlib.import_module("fractions")
 
     return host_s(afresh)
+
+
+@fact
+def in_an_import_that_trains():
+    def afresh():
+        sys.modules.pop("training_module", None)
+        importlib.import_module("training_module")
+
+    sys.path.append(str(folder := Path(sys.argv[1]).parent))
+    (folder / "training_module.py").write_text("from __main__ import empty, many\nempty(8).zero_()\nmany()\n")
+    return host_s(afresh)
+
+
+@fact
+def loading_in_workers():
+    batches, times = iter(torch.utils.data.DataLoader(range(64), batch_size=4, num_workers=2, collate_fn=list)), []
+    for _ in range(16):
+        before = sum(runtime.now())
+        next(batches)
+        times.append(sum(runtime.now()) - before)
+    return max(times[1:]) - min(times[1:])
+
+
+@fact
+def interrupts_lost():
+    """The signal is likely to come while the hook asks about a function that it has not met."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    lost = 0
+    for _ in range(20):
+        fresh = [types.FunctionType(nothing.__code__.replace(co_name="new"), {}) for _ in range(1000)]
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 2e-4)
+            for function in fresh:
+                function()
+            time.sleep(1)
+            lost += 1
+    return lost
 
 
 @fact

@@ -17,8 +17,6 @@ Frame = tuple[str, int, str]  # file, line, function
 Stack = tuple[Frame, ...]  # innermost first
 
 _OURS, _VIRTUAL, _TORCH = f"{Path(__file__).parents[2]}/", f"{virtual_gpu.__path__[0]}/", f"{torch.__path__[0]}/"
-MONITORS = re.escape(_OURS) + r"worker/(monitors/|observer/(?!observer\.py))"
-"""A pattern for the files that only look on, and never call the program."""
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _MACHINERY = re.compile(r"/(colossalai|deepspeed|triton)/|/torchinductor_|^<(?!stdin)")
 _SHARDING = re.compile(r"/torch/distributed/(_composable/)?fsdp/|/(deepspeed/runtime|colossalai)/zero/(?!linear)")

@@ -9,7 +9,6 @@ from types import TracebackType
 from shardbench.schema.declare import chosen
 from shardbench.schema.spec import Spec, TrialFiles
 from shardbench.worker.compat import step_hooks
-from shardbench.worker.monitors.stacks import MONITORS
 from shardbench.worker.observer.observer import Observer
 from shardbench.worker.observer.recorder import Recorder
 from virtual_gpu import CannotPredict
@@ -39,14 +38,14 @@ def _on_the_virtual_gpu(spec: Spec, files: TrialFiles) -> Recorder:
     from shardbench.worker.compat.virtual_engines import adapt_engines_when_imported
     from shardbench.worker.compat.virtual_scripts import adapt_script
     from shardbench.worker.observer.virtual import VirtualRecorder
-    from virtual_gpu import python_calls
+    from shardbench.worker.off_the_clock import leave_out_our_python
     from virtual_gpu.gpu import VirtualGpu
 
     assert spec.card
     card, settings = Card(**spec.card), spec.settings
     memory_mib = min(card.memory_mib, chosen(settings.memory_limit, card.memory_bytes) // 2**20)
     os.environ["VGPU_MEMORY_MIB"] = str(memory_mib)
-    python_calls.leave_out(MONITORS)
+    leave_out_our_python()
     gpu = VirtualGpu(replace(card, **settings.card_changes))
     gpu.follow_the_whole_program()
     adapt_script(settings)

@@ -13,15 +13,10 @@ from torch import nn
 from shardbench.schema.settings import Settings
 from shardbench.worker.failures import classify
 from shardbench.worker.observer.recorder import Recorder
-from shardbench.worker.observer.state import TrainingState
+from shardbench.worker.observer.state import TrainingState, has_weights
 from shardbench.worker.observer.tally import Tally
 
 _MOST_STEPS_OF_OTHERS = 8  # after these the first optimizer is taken to have been replaced
-
-
-def _has_weights(module: nn.Module) -> bool:
-    """A loss or a transform is a module too."""
-    return any(each._parameters for each in module.modules())
 
 
 def _gradients_of(optimizer: Any) -> list[torch.Tensor]:
@@ -72,7 +67,7 @@ class Observer:
     def call(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._calls or self._backwards:
             return self._watched(module, call, args, kwargs)
-        if not _has_weights(module):
+        if not has_weights(module):
             return call(module, *args, **kwargs)
         trains = torch.is_grad_enabled()
         TrainingState.keep(self._state.models if trains else self._state.other_models, module)

@@ -24,6 +24,11 @@ def _kinds(thing: Any) -> set[str]:
     return {kind.__name__ for kind in type(thing).__mro__}
 
 
+def has_weights(module: nn.Module) -> bool:
+    """A loss or a transform is a module too."""
+    return any(each._parameters for each in module.modules())
+
+
 def _sizes(modules: list[nn.Module]) -> Iterator[tuple[int, bool]]:
     """Each parameter's elements before any sharding, and whether it trains."""
     counted: set[int] = set()
