@@ -48,6 +48,16 @@ def _costs_the_same_again(name: str, read: list[torch.Tensor], written: list[tor
     return bool(written) and all(tensor.is_cuda for tensor in written) and not switched and name != "topk"
 
 
+def _is_cast_on_the_host(source: torch.Tensor, asked: dict[str, Any]) -> bool:
+    """A download that the host waits for keeps its type until it has arrived."""
+    downloads = asked.get("device") == torch.device("cpu") and not (
+        asked.get("non_blocking") or asked.get("pin_memory")
+    )
+    keeps_its_layout = source.is_contiguous() and asked.get("memory_format") in (None, torch.preserve_format)
+    casts = asked.get("dtype") not in (None, source.dtype)
+    return downloads and casts and keeps_its_layout and not values.has_values(source)
+
+
 class VirtualOperators(OperatorWatcher):
     lets_torch_compile = True
 
@@ -154,6 +164,9 @@ class VirtualOperators(OperatorWatcher):
         if stand_in := shaped.with_known_shape(name, args):
             with self.again():
                 return stand_in()
+        if name == "_to_copy" and _is_cast_on_the_host(args[0], kwargs):
+            with self.again():  # as torch does inside, where it would really write all of the result
+                return args[0].cpu().to(kwargs["dtype"])
         if shaped.by_values(name, kwargs):
             return values.compute_shaped(operator, name, args, kwargs, read)
         if masked := shaped.uses_a_mask(name, args):

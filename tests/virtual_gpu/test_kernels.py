@@ -157,6 +157,12 @@ def test_python_sees_a_signature_once_unless_its_values_or_its_price_may_change(
     assert found["sum"] == 40
 
 
+@EAGER
+def test_a_download_that_casts_writes_none_of_the_hosts_memory(fact, env):
+    written, *tensor = fact(env, "kernel", "cast_download")
+    assert written < 2**27 and tensor == ["torch.float32", "cpu", 2**27]
+
+
 @PYTHONS
 def test_a_python_call_takes_the_host_a_microsecond(fact, env):
     places = "calls", "in_the_backward_pass", "in_an_import_that_trains"

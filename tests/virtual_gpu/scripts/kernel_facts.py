@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -238,6 +239,16 @@ def repeats():
             each()
         seen[name] = sum("detach" not in str(call.args[0]) for call in run.call_args_list)
     return {"seen": seen, "sum": small.sum().item()}
+
+
+@fact
+def cast_download():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    large, before = empty(2**27), resident_bytes()
+    arrived = large.to("cpu", torch.float32)
+    return resident_bytes() - before, str(arrived.dtype), arrived.device.type, arrived.numel()
 
 
 answer()
