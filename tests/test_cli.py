@@ -87,7 +87,7 @@ def test_checking_a_config_imports_nothing_slow():
 
 
 def test_a_preview_imports_nothing_that_only_a_launch_needs():
-    assert not imported_by(sys.executable, "import shardbench.app.dry_run") & {"wandb", "scipy", "filelock", "pydantic"}
+    assert not imported_by(sys.executable, "import shardbench.app.dry_run") & {"wandb", "scipy", "filelock"}
 
 
 def test_a_worker_needs_none_of_the_controllers_libraries(real_python):

@@ -13,6 +13,7 @@ extern "C" {  // the shim's
 void vgpu_dispatch(double seconds);
 void vgpu_charge(int cause, double seconds);
 void vgpu_label(long label);
+int vgpu_swap_role(int role);
 }
 
 namespace {
@@ -28,6 +29,7 @@ struct Cost {
   long label;
 };
 
+constexpr int ONLOOKER = 1;  // of python_calls.py's roles
 constexpr size_t MOST_SIGNATURES = 1 << 16;  // a learning rate is part of one, and may never repeat
 constexpr DispatchKeySet BELOW_PYTHON(DispatchKeySet::FULL_AFTER, DispatchKey::Python);
 constexpr DispatchKeySet PYTHON_AND_ABOVE = DispatchKeySet(DispatchKeySet::FULL) ^ BELOW_PYTHON;
@@ -107,6 +109,10 @@ void go_to_python(const c10::OperatorHandle &op, DispatchKeySet keys, torch::jit
 
 void run(const c10::OperatorHandle &op, DispatchKeySet keys, torch::jit::Stack *stack) {
   vgpu_dispatch(dispatch_s);
+  struct Restore {
+    int role;
+    ~Restore() { vgpu_swap_role(role); }
+  } restore{vgpu_swap_role(ONLOOKER)};
   c10::impl::ExcludeDispatchKeyGuard unwatched(PYTHON_AND_ABOVE);
   op.redispatchBoxed(keys & BELOW_PYTHON, stack);
 }

@@ -33,6 +33,9 @@ _roles = {
     _OURS: Role.ONLOOKER,
     "<frozen importlib": Role.IMPORT,
     r"/torch/(_dynamo/convert_frame|_inductor/compile_fx)\.py": Role.ONLOOKER,  # a compilation may be cached too
+    # torch's way to a dispatch mode, which the fast path does not take.
+    r"/torch/(_library/simple_registry|utils/_python_dispatch)\.py:(find_|__)torch_dispatch": Role.ONLOOKER,
+    r"/_dtensor_spec\.py:__eq__": Role.ONLOOKER,  # which a cache calls for each collision of addresses
     # How often a wait for another thread or process goes round follows real time.
     _PYTHONS + r"(queue|threading|selectors|concurrent/.*|multiprocessing/(queues|connection))\.py": Role.ONLOOKER,
     r"/torch/utils/data/dataloader\.py:(_get_data|_try_put_index|_process_data)$": Role.ONLOOKER,

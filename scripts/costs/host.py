@@ -72,7 +72,7 @@ class _Counter(TorchDispatchMode):
 def measured(step: Step) -> tuple[int, int, float]:
     """Its operators, its calls and its seconds."""
     step()
-    with _Counter() as counter:
+    with _Counter() as counter:  # type: ignore[no-untyped-call]
         step()
     events: list[str] = []
     with torch._C._DisableTorchDispatch():

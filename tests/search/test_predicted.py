@@ -33,6 +33,7 @@ def test_the_scaling_split_adds_up_and_knows_what_shards(swept):
     entries = swept.summary["scaling"]
     assert len(entries) == 4
     parameters = swept.summary["cases"][0]["effective"]["parameters"]
+    speed_of = {case["id"]: case["tokens_per_s"] for case in swept.summary["cases"]}
     for entry in entries:
         assert [row["world_size"] for row in entry["rows"]] == [2, 8, 64]
         for row in entry["rows"]:
@@ -42,7 +43,12 @@ def test_the_scaling_split_adds_up_and_knows_what_shards(swept):
             # A weight and two moments, and as many of the gradients as exist at the peak.
             per_parameter = row["parts_bytes"]["sharded"] * row["world_size"] / parameters
             assert 11.9 < per_parameter < 16.1 if "fsdp" in entry["label"] else per_parameter == 0
-        assert entry["rows"][0]["efficiency_frac"] == 1 > entry["rows"][-1]["efficiency_frac"]
+        # So small a job waits for the host, and gains more from FSDP's smaller optimizer step than its links cost.
+        speeds = {row["world_size"]: speed_of[row["case"]] / row["world_size"] for row in entry["rows"]}
+        assert [row["efficiency_frac"] for row in entry["rows"]] == pytest.approx(
+            [s / speeds[2] for s in speeds.values()]
+        )
+        assert "fsdp" in entry["label"] or entry["rows"][-1]["efficiency_frac"] < 1
     assert "Ranks divide only the sharded state" in swept.stdout
 
 

@@ -83,6 +83,7 @@ def exchange(group):
 
 def seconds(work, group):
     start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+    data.add_(1)  # so that the host is ahead, and its time is hidden
     start.record(), work(group), end.record(), end.synchronize()
     return start.elapsed_time(end) / 1000
 

@@ -176,7 +176,8 @@ def test_the_cuda_and_nvml_probes_read_the_shim(predicted, env):
     assert max(phases) == warm_up["memory/peak_allocated_bytes"]
     assert timed["gpu/memory_used_bytes"] == timed["memory/reserved_bytes"] + 2060.75 * 2**20
     assert (timed["gpu/power_w"], timed["gpu/other_processes"]) == (None, 0)
-    assert timed["time/backward_s"] > timed["time/forward_s"] > 0
+    seconds = [timed[f"time/{phase}_s"] for phase in ("data", "forward", "backward", "optimizer")]
+    assert min(seconds) > 0 and sum(seconds) == pytest.approx(timed["time/step_s"], rel=0.01)
     old = env in ("1.13", "cai")
     assert case["missing_counters"] == ["requested_bytes"] * old
     assert (timed["allocator/requested_bytes_all_current"] is None, timed["memory/rounding_overhead_frac"] is None) == (

@@ -81,4 +81,11 @@ int vgpu_charge_calls(void *role, void *code) {
   return code_word >= 0;
 }
 
+/* For the fast path, whose operators may have kernels in Python: as in dispatch.py, those are part of the operator. */
+int vgpu_swap_role(int role) {
+  enum role before = innermost.role;
+  innermost.role = (enum role)role;
+  return (int)before;
+}
+
 void vgpu_stop_charging_calls(void) { stopped = 1; }

@@ -83,7 +83,8 @@ def on_two_streams():
             torch.mul(source, 2, out=target)
 
     orders = [multiply], [double], [multiply, double], [double, multiply]
-    return [sum(timed(lambda order=order: [each() for each in order]).values()) for order in orders]
+    causes = (timed(lambda order=order: [each() for each in order]) for order in orders)
+    return [each["COMPUTE"] + each["MEMORY_TRAFFIC"] + each["COMMUNICATION"] for each in causes]
 
 
 @fact
