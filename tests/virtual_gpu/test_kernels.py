@@ -119,7 +119,7 @@ def test_triton_kernels_cost_their_traffic(fact, env):
     assert (seconds["MEMORY_TRAFFIC"], untouched, stale) == (about(DOUBLING_S), [1] * 4, [0] * 4)
     assert approximated == ["double"]
     assert fact(env, "compile", "own_kernel_compiled")["MEMORY_TRAFFIC"] == about(DOUBLING_S)
-    assert fact(env, "compile", "lookup")["MEMORY_TRAFFIC"] == about(2 * 4096 * 1024 * 2 / BYTES_PER_S)
+    assert fact(env, "compile", "lookup")["MEMORY_TRAFFIC"] == about(2 * 2**20 * 1024 * 2 / BYTES_PER_S)
 
 
 @COMPILED

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardbench.schema.calibration import FP32_SIDE, HEADS, MOVED_BYTES, SIDE, GpuFacts, Timings
 from virtual_gpu import collectives
 from virtual_gpu.cards import Card, peak_tflops
-from virtual_gpu.cost_model import KERNEL_S, CostModel, Operand, dense
+from virtual_gpu.cost_model import CALL_FRAC, KERNEL_S, CostModel, Operand, dense
 from virtual_gpu.topology import Group
 
 _HALF, _SINGLE = Operand((), (), "bfloat16", 2), Operand((), (), "float32", 4)
@@ -49,7 +49,8 @@ def _closer(card: Card, timed: Timings) -> Card:
 
 
 def calibrated(like: Card, gpu: GpuFacts, timed: Timings) -> Card:
-    card = replace(as_it_is(like, gpu), operator_us=timed.operator_s * 1e6, outside_mib=timed.outside_mib)
+    operator_us = timed.operator_s * 1e6 / (1 + CALL_FRAC)  # each was timed with the one call that ran it
+    card = replace(as_it_is(like, gpu), operator_us=operator_us, outside_mib=timed.outside_mib)
     for _ in range(_ROUNDS):
         card = _closer(card, timed)
     if card.tensor_efficiency > 1:  # it is clocked above its nominal peak, or that was only guessed

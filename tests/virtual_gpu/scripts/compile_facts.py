@@ -54,7 +54,7 @@ def branched_on():
 
 @fact
 def lookup():
-    table, ids = empty(2**17, 1024), torch.zeros(4096, dtype=torch.long, device="cuda")
+    table, ids = empty(2**23, 1024), torch.zeros(2**20, dtype=torch.long, device="cuda")
     embed = torch.compile(lambda: torch.nn.functional.embedding(ids, table) + 1)
     return timed(embed)
 
