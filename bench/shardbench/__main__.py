@@ -6,7 +6,7 @@ if sys.argv[1:2] == ["selfcheck"]:  # which must start where the command line's 
 
     sys.exit(selfcheck(sys.argv[2:]))
 
-gc.set_threshold(50_000)  # at the usual 700, a tenth of the time to answer goes on looking for the imports' garbage
+gc.set_threshold(50_000)  # at the usual 700, the collector would go through the imports again and again
 
 from shardbench.cli import main  # noqa: E402
 

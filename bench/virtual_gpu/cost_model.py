@@ -46,7 +46,7 @@ PAGEABLE_FRAC = 0.5  # of that, for memory that is not pinned. Assumed.
 HOST_BYTES_PER_S = 40e9
 KERNEL_S = 2e-6  # the device's time for an empty kernel: the shortest in aiconfigurator take 1.6 to 2.5
 # The host's times, as shares of a card's operator_us. An operator that launches nothing takes 4.8 microseconds
-# (pytorch pull request 160580), and DTensor adds 25 beyond any Python that it runs (166371).
+# (pytorch pull request 160580), and DTensor adds 25 (166371). Any Python that DTensor runs is charged as well.
 DISPATCH_FRAC, SUBCLASS_FRAC = 0.6, 3.1
 # A call of a Python function takes 1.0 microseconds, with its own statements. That is the median of nine runs of
 # scripts/costs/host.py on an AMD EPYC (0.77 to 1.27), with Python 3.11 and torch 2.5, 2.8 and 2.16.

@@ -139,7 +139,7 @@ class Estimates:
                 fixed_s = max(0, probe.step_time_s - slope.seconds * batch)
                 # More work can hide a step's waiting, but not its optimizer. Two probes show whether it does.
                 if _grows_by(other) <= 0.99 * slope.seconds:
-                    unhidden = max(probe.phase_times_s["optimizer"], _busy_seconds(probe) - slope.seconds * batch)
+                    unhidden = max(probe.phase_times_s["optimizer"], busy_seconds(probe) - slope.seconds * batch)
                     fixed_s = min(fixed_s, unhidden)
                 if other is candidate:
                     return _Anchor(batch, fixed_s + slope.seconds * batch, needed, needed)
@@ -171,7 +171,7 @@ def per_pass(probe: OkTrial, passes: int) -> TrialResult:
     return replace(times, phase_times_s=phases, step_time_split_s=causes)
 
 
-def _busy_seconds(probe: OkTrial) -> float:
+def busy_seconds(probe: OkTrial) -> float:
     """In kernels. Only a prediction knows."""
     causes = probe.step_time_split_s or {}
     return probe.kernel_time_s or float(causes.get("compute", 0) + causes.get("memory_traffic", 0))

@@ -8,6 +8,7 @@ from shardbench.analysis.comparisons import grouped
 from shardbench.schema.layout import DEGREES
 from shardbench.schema.results import OkTrial
 from shardbench.schema.settings import Asked
+from shardbench.search.estimates import busy_seconds
 from shardbench.search.space import Candidate
 
 _TRIED = {"tensor_parallel": (2, 4, 8), "sequence_parallel": (2, 4, 8, 16, 32, 64)}
@@ -71,7 +72,6 @@ def _kernels_alone(candidate: Candidate, every: list[Candidate]) -> float:
 
 def _working_seconds(probe: OkTrial) -> float:
     """A measured step is not known to wait for anything but its optimizer."""
-    causes = probe.step_time_split_s
-    if causes:
-        return probe.kernel_time_s or causes["compute"] + causes["memory_traffic"]
+    if probe.step_time_split_s:
+        return busy_seconds(probe)
     return probe.step_time_s - probe.phase_times_s["optimizer"]

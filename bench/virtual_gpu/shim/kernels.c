@@ -35,7 +35,7 @@ static int holds(struct dl_phdr_info *file, size_t size, void *asked) {
   return 0;
 }
 
-/* Not by dladdr, which also looks for the symbol, and takes a millisecond over those of torch. */
+/* Not by dladdr, which also looks for the symbol, and is slow among the many of torch. */
 const char *file_of(void *code) {
   search found = {(uintptr_t)code, "generated code"};
   dl_iterate_phdr(holds, &found);

@@ -32,6 +32,14 @@ def host_s(work):
     return timed(work)["LAUNCH"] - timed(nothing)["LAUNCH"]
 
 
+def import_s(name):
+    def afresh():
+        sys.modules.pop(name, None)
+        importlib.import_module(name)
+
+    return host_s(afresh)
+
+
 @fact
 def calls():
     return host_s(many)
@@ -65,22 +73,14 @@ def in_a_thread():
 
 @fact
 def in_an_import():
-    def afresh():
-        sys.modules.pop("fractions", None)
-        importlib.import_module("fractions")
-
-    return host_s(afresh)
+    return import_s("fractions")
 
 
 @fact
 def in_an_import_that_trains():
-    def afresh():
-        sys.modules.pop("training_module", None)
-        importlib.import_module("training_module")
-
     sys.path.append(str(folder := Path(sys.argv[1]).parent))
     (folder / "training_module.py").write_text("from __main__ import empty, many\nempty(8).zero_()\nmany()\n")
-    return host_s(afresh)
+    return import_s("training_module")
 
 
 @fact
