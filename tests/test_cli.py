@@ -115,9 +115,9 @@ def test_a_stack_inspection_in_a_rank_sees_none_of_our_launch():
 import inspect
 from shardbench.worker.compat.shallow_stack import colossalai_shallow_stack
 def logger(): print([(frame.function, frame.lineno) for frame in inspect.stack()])
-def step(): logger()
-def rank(): colossalai_shallow_stack(); step()
+def train_step(): logger()
+def rank(): colossalai_shallow_stack(); train_step()
 rank()
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT / "bench", capture_output=True, text=True)
-    assert done.stdout == "[('logger', 4), ('step', 5)]\n", done.stderr
+    assert done.stdout == "[('logger', 4), ('train_step', 5)]\n", done.stderr

@@ -38,6 +38,7 @@ class Training:
     """One rank's part of a trial."""
 
     clock_class = StepClock
+    watches_operators = True  # in the inspection step
 
     def __init__(self, spec: Spec, files: TrialFiles, records: RecordWriter, device: torch.device, at: RankProgress):
         self.spec, self.settings, self.files, self.records, self.device = spec, spec.settings, files, records, device
@@ -45,8 +46,8 @@ class Training:
         self._settling_steps = 0
         self._monitors_s: float | None = None  # what reading and writing the step before took
         # Watching operators would make a compiled model run uncompiled, and so change the allocator's peak.
-        wanted = device.type == "cpu" or self.settings.memory_split
-        self.profiler = MemoryProfiler(device, watch_operators=not self.settings.compile) if wanted else None
+        watches = self.watches_operators and not self.settings.compile
+        self.profiler = MemoryProfiler(device, watches) if device.type == "cpu" or self.settings.memory_split else None
 
     def train_step(self, data: StepData) -> list[torch.Tensor]:
         """The timed region. It returns each pass's summed loss, still on the device."""
@@ -173,13 +174,16 @@ class Training:
         self._settling_steps += overflowed
         return not overflowed
 
-    def measure(self, step: int) -> None:
-        timed = step >= self.settings.warmup_steps
-        data = self.batches.step(step)
+    def set_monitors(self, step: int, timed: bool) -> None:
         if timed and self.profiler:
             self.profiler.pause()
         # A phase's peak can only be read as the phase ends, which is inside the clock.
         self.clock.on_phase_end = self.memory.end_phase if self.memory and not timed else None
+
+    def measure(self, step: int) -> None:
+        timed = step >= self.settings.warmup_steps
+        data = self.batches.step(step)
+        self.set_monitors(step, timed)
         while True:
             loss_scale = self.engine.loss_scale()
             if step == 0:
@@ -201,29 +205,36 @@ class Training:
         if self.memory and self.settings.memory_snapshot and step == self.settings.memory_snapshot_step:
             captures.save_snapshot(self.files.snapshot(self.rank))
 
-    def observed_step(self, data: StepData, seen: dict[str, Any]) -> list[torch.Tensor]:
+    def follow_next_step(self) -> None:
+        monitors = [monitor for monitor in (self.memory, self.profiler) if monitor]
+        self.clock.on_phase_end = lambda phase: [monitor.end_phase(phase) for monitor in monitors]
+        if self.profiler:
+            self.profiler.begin_step()
+
+    def held_in_followed_step(self) -> dict[str, Any]:
+        engine, self.clock.on_phase_end = self.engine, None
+        if not self.profiler:
+            return {}
+        state_bytes = engine.device_bytes(engine.algorithm.state(engine.inner_optimizer))
+        return self.profiler.end_step(*self._state(), between_steps=(engine.parameter_bytes(), state_bytes))
+
+    def inspection_step(self, seen: dict[str, Any]) -> dict[str, Any]:
+        """Returns its counters. `seen` is given what the model really computed with."""
+        data = self.batches.step(0)
+        self.follow_next_step()
+        self._seed_dropout()
         with observe_forward(self.model, seen):
-            return self.train_step(data)
+            losses = self.train_step(data)
+        counters = self._device_counters(self.memory) | self.held_in_followed_step()
+        return counters | {"loss_sum": self.training_counters(losses)["loss_sum"]}
 
     def _inspect(self) -> None:
         """Further steps, for all that would disturb a timed one. They repeat the first batch, and are not timed."""
         effective: dict[str, Any] = {"weights": self.model.weights_digest(), "batches": self.batches.digest()}
-        data = self.batches.step(0)
-        profiler, engine = self.profiler, self.engine
-        monitors = [monitor for monitor in (self.memory, profiler) if monitor]
-        self.clock.on_phase_end = lambda phase: [monitor.end_phase(phase) for monitor in monitors]
-        if profiler:
-            profiler.begin_step()
-        self._seed_dropout()
-        losses = self.observed_step(data, effective)
-        self.clock.on_phase_end = None
-        counters = self._device_counters(self.memory)
-        if profiler:
-            counters |= profiler.end_step(*self._state()) | {"leaks": profiler.leaks()}
-            profiler.close()
-            if profiler.tensors:  # the engine knows best what its weights take between steps
-                state_bytes = engine.device_bytes(engine.algorithm.state(engine.inner_optimizer))
-                counters["at_peak"] = profiler.tensors.at_peak(engine.parameter_bytes(), state_bytes)
+        counters, engine = self.inspection_step(effective), self.engine
+        if self.profiler:
+            counters["leaks"] = self.profiler.leaks()
+            self.profiler.close()
         effective |= {**engine.effective(), **engine.algorithm.effective(engine.inner_optimizer)}
         effective |= {"trainable_parameters": self.model.facts().trainable_parameters}
         effective |= {"frozen_bytes": engine.frozen_bytes(), "frozen_whole_bytes": self.model.frozen_bytes()}
@@ -236,13 +247,12 @@ class Training:
             effective=cast(Effective, effective),
             missing_counters=[name for monitor in (self.memory, self.gpu) if monitor for name in monitor.missing],
             at_peak=None,
-            loss_sum=self.training_counters(losses)["loss_sum"],
         )
         self.records.write("inspected", {**record, **counters})
 
         if self.memory and self.settings.memory_snapshot and not self.files.snapshot(self.rank).exists():
             with captures.allocator_history(self.files.snapshot(self.rank)):
-                self.train_step(data)
+                self.train_step(self.batches.step(0))
         if self.settings.profile:
             with captures.profiler_trace(self.files.trace(self.rank), self.device):
-                self.train_step(data)
+                self.train_step(self.batches.step(0))

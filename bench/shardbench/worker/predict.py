@@ -33,7 +33,8 @@ from virtual_gpu.topology import Cluster
 from virtual_gpu.trace import Timeline
 
 _SECOND_PASS = slice(3, 7)  # of a step's marks: from its data to the third pass's
-_FEWEST_TO_LEAVE_OUT = 4  # steps in a run: the second and third are the first that can be alike
+_FIRST_USUAL_STEP = 2  # the first makes the optimizer's state, and in the second engines act on what they have seen
+_ROUNDING = 1.002  # by which the same tensors' peak differs with the blocks that they are given
 
 
 @contextlib.contextmanager
@@ -88,18 +89,13 @@ class VirtualRecords(RecordWriter):
     """Leaves out what only a real run can know, and adds what the prediction could only guess."""
 
     def __init__(self, records: RecordWriter, gpu: VirtualGpu) -> None:
-        self._records, self._gpu, self.steady = records, gpu, SteadyState()
+        self._records, self._gpu = records, gpu
         self.last_step: Mapping[str, Any] = {}
-        self.inspection_left_out = False
 
     def write(self, event: str, values: Mapping[str, Any]) -> None:
         if event == "step":
             values = self.last_step = {**values, "compile_time_s": None}  # no kernel was compiled
         elif event == "inspected":
-            if self.inspection_left_out:
-                values = {**values, **{name: self.last_step[name] for name in values if "/" in name}}
-            else:
-                values = self.steady.with_totals(values)
             values = {**values, "effective": {**values["effective"], **self._gpu.assumptions}}
         self._records.write(event, values)
 
@@ -115,12 +111,18 @@ class OnTheVirtualClock(Training):
 
 
 class VirtualTraining(OnTheVirtualClock):
+    """The virtual clock counts no monitor, so the trial's own steps are inspected, through the allocator's history."""
+
     virtual_gpu: VirtualGpu
     records: VirtualRecords
+    watches_operators = False
 
     def run(self) -> None:
         self.settings = replace(self.settings, profile=False)  # the timeline takes the place of torch's profile
-        self.records, self._seen = VirtualRecords(self.records, self.virtual_gpu), dict[str, Any]()
+        self.records, self._steady = VirtualRecords(self.records, self.virtual_gpu), SteadyState()
+        self._seen: dict[str, Any] = {}
+        self._held: dict[str, Any] = {}
+        self._followed: Mapping[str, Any] = {}  # the record of the step that `_held` is of
         adapt_engine(self.settings, self.virtual_gpu)
         gc.collect()  # so that when garbage is next collected does not depend on what was imported
         try:
@@ -130,28 +132,42 @@ class VirtualTraining(OnTheVirtualClock):
 
     def measure(self, step: int) -> None:
         """Once the steps repeat, the rest are not run. The last that is run is kept as a timeline."""
-        steady, settings = self.records.steady, self.settings
+        steady, settings = self._steady, self.settings
         if steady.reached:
-            self.records.write("step", steady.next_step())
+            self.records.write("step", steady.record_of(step) | {"timed": step >= settings.warmup_steps})
             return
-        with contextlib.nullcontext() if step or self.profiler else observe_forward(self.model, self._seen):
+        with contextlib.nullcontext() if step else observe_forward(self.model, self._seen):
             super().measure(step)
         with _no_collection():
+            if self._follows(step):
+                self._followed, self._held = self.records.last_step, self.held_in_followed_step()
             batches_are_alike = self.spec.data_file is None  # a file's differ in padding, which can choose the kernel
-            if batches_are_alike and not settings.memory_snapshot and settings.total_steps >= _FEWEST_TO_LEAVE_OUT:
+            if batches_are_alike and not settings.memory_snapshot and settings.total_steps > _FIRST_USUAL_STEP + 1:
                 if self.profiler:
                     self.profiler.forget_events()  # which would make every look at the allocator slow
                 steady.see(self.records.last_step)
             if steady.reached or step == settings.total_steps - 1:
                 VirtualClock.timeline.save(self.files.trace(self.rank))
 
-    def observed_step(self, data: StepData, seen: dict[str, Any]) -> list[torch.Tensor]:
-        """The virtual clock does not count an observer, so the first step has served, unless tensors are followed."""
-        if self.profiler:
-            return super().observed_step(data, seen)
+    def _follows(self, step: int) -> bool:
+        """torch 1.13 has no history, and watching its operators could move the allocator's peak."""
+        watches = self.profiler and self.profiler.watches
+        return not watches and step == min(_FIRST_USUAL_STEP, self.settings.total_steps - 1)
+
+    def set_monitors(self, step: int, timed: bool) -> None:
+        super().set_monitors(step, timed=False)
+        if self._follows(step):
+            with _no_collection():
+                self.follow_next_step()
+
+    def inspection_step(self, seen: dict[str, Any]) -> dict[str, Any]:
+        """It is needed only where a later step has outgrown the one that was followed."""
+        last, peak = self.records.last_step, "memory/peak_allocated_bytes"
+        if self.profiler and last[peak] > _ROUNDING * self._followed.get(peak, 0):
+            return super().inspection_step(seen)
         seen |= self._seen
-        self.records.inspection_left_out = True
-        return []
+        counters = {name: value for name, value in last.items() if name.startswith(("memory/", "allocator/"))}
+        return counters | self._held | {"loss_sum": None}
 
     def train_step(self, data: StepData) -> list[torch.Tensor]:
         """The passes between a step's first and its last are alike, so one is run and counted for all."""

@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
-_MUST_REPEAT = ("time/", "memory/", "host/", "gemini/")
+Record = Mapping[str, Any]
+
+# What a step did and left. Its time and its peaks also depend on how it found the allocator.
+_MUST_REPEAT = ("time/kernels_s", "memory/allocated_bytes", "memory/reserved_bytes", "host/", "gemini/")
 _RUNNING_TOTALS = ("_allocated", "_freed", "alloc_retries")  # and the allocator's counts, whose names start with num_
 
 
@@ -32,34 +35,32 @@ def _alike(a: Any, b: Any) -> bool:
 
 
 class SteadyState:
-    """The virtual GPU is deterministic, so a step that ends as it began will be followed by the same step."""
+    """The virtual GPU is deterministic, so a step that ends as an earlier one did is followed by the same steps."""
 
     def __init__(self) -> None:
-        self._last: Mapping[str, Any] = {}
-        self._layout: list[Any] = []
-        self._growth: dict[str, int] = {}  # of each total, in a step
-        self.reached = False
-        self.steps_left_out = 0
+        self._seen: list[tuple[Record, list[Any]]] = []
+        self._cycle: list[Record] = []
+        self._growth: dict[str, int] = {}  # of each total, in a cycle
 
-    def see(self, record: Mapping[str, Any]) -> None:
+    @property
+    def reached(self) -> bool:
+        return bool(self._cycle)
+
+    def see(self, record: Record) -> None:
         """Of a step that has just been run. The first is unlike any other."""
-        before, self._last = self._last, record
         if not record["step"]:
             return
-        compared = (name for name in record if name.startswith(_MUST_REPEAT) and not _is_a_total(name))
-        earlier, self._layout = self._layout, _layout()
-        self.reached = (
-            record["timed"] and earlier == self._layout and all(_alike(record[name], before[name]) for name in compared)
-        )
-        totals = (name for name in record if _is_a_total(name) and record[name] is not None)
-        self._growth = {name: record[name] - before[name] for name in totals}
+        layout, compared = _layout(), [name for name in record if name.startswith(_MUST_REPEAT)]
+        self._seen.append((record, layout))
+        for place, (earlier, then) in enumerate(self._seen[:-1], 1):
+            if then == layout and all(_alike(record[name], earlier[name]) for name in compared):
+                self._cycle = [step for step, _ in self._seen[place:]]
+                totals = (name for name in record if _is_a_total(name) and record[name] is not None)
+                self._growth = {name: record[name] - earlier[name] for name in totals}
 
-    def next_step(self) -> dict[str, Any]:
-        self.steps_left_out += 1
-        last = self._last["step"]
-        return self.with_totals(self._last) | {"step": last + self.steps_left_out, "same_as_step": last}
-
-    def with_totals(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        """As they would be if no step had been left out."""
-        grown = {name: record[name] + self.steps_left_out * growth for name, growth in self._growth.items()}
-        return {**record, **grown}
+    def record_of(self, step: int) -> dict[str, Any]:
+        """A later step's, with the totals that it would have if none had been left out."""
+        cycles, place = divmod(step - self._cycle[0]["step"], len(self._cycle))
+        same = self._cycle[place]
+        totals = {name: same[name] + cycles * growth for name, growth in self._growth.items()}
+        return {**same, **totals, "step": step, "same_as_step": same["step"]}

@@ -4,6 +4,7 @@ import bisect
 import gc
 import inspect
 import itertools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from virtual_gpu.storages import storage_of
 
 _EVENTS_OF_A_STEP, _RECENT_EVENTS = 2_000_000, 100_000
 _MOST_WHILE_RAISING = 16  # allocations, by the handlers that an error passes through
+_FRAME = operator.itemgetter("filename", "line", "name")
 _THREAD_STARTS = ("<module>", "_run_module_as_main", "_bootstrap")  # autograd's thread has none of these
 
 
@@ -27,14 +29,15 @@ def rounded(size: int) -> int:
 @dataclass(slots=True)
 class _Life:
     block: Block
-    size: int
+    requested: int
+    size: int  # as the allocator counts it
     died: int | None = None
 
 
 class AllocatorHistory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stacks: dict[Stack, Stack] = {}
+        self._stacks: dict[Stack, tuple[Stack, bool]] = {}  # one copy of each, and whether it is an engine's
         self._of_setup: set[Stack] | None = None
         self._older: dict[int, _Life] = {}
         self._phase_ends: list[tuple[str, int]] = []
@@ -97,12 +100,18 @@ class AllocatorHistory:
         counts = torch.cuda.memory_stats_as_nested_dict(self._device)["allocation"]["all"]
         return int(counts["allocated"] + counts["freed"])
 
+    def _life(self, entry: dict[str, Any], born: int) -> _Life:
+        """Of a live block, or of an event."""
+        requested = entry.get("requested_size", entry["size"])
+        return _Life(self._block(entry.get("frames", []), born), requested, rounded(entry["size"]))
+
     def _block(self, frames: list[dict[str, Any]], born: int) -> Block:
-        stack = tuple((frame["filename"], frame["line"], frame["name"]) for frame in frames)
-        stack = self._stacks.setdefault(stack, stack)
+        stack = tuple(map(_FRAME, frames))
+        stack, for_engine = self._stacks.get(stack) or (stack, bool(stacks.engine_frames(stack)))
+        self._stacks[stack] = stack, for_engine
         backward = stack[-1][2] not in _THREAD_STARTS if stack else born != BEFORE
         kept = born == BEFORE and self._of_setup is not None and stack not in self._of_setup
-        return Block(stack, born, backward, for_engine=bool(stacks.engine_frames(stack)), kept=kept)
+        return Block(stack, born, backward, for_engine=for_engine, kept=kept)
 
     def _snapshot(self) -> tuple[dict[int, _Life], list[dict[str, Any]]]:
         """The live blocks by address, and the events."""
@@ -114,7 +123,7 @@ class AllocatorHistory:
             address = segment["address"]
             for block in segment["blocks"] if segment["device"] == index else ():
                 if block["state"] == "active_allocated":
-                    live[address] = _Life(self._block(block.get("frames", []), BEFORE), block["size"])
+                    live[address] = self._life(block, BEFORE)
                 address += block["size"]
         return live, snapshot["device_traces"][index]
 
@@ -127,17 +136,15 @@ class AllocatorHistory:
         for event in trace:
             if event["action"] == "alloc":
                 now += 1
-                live[event["addr"]] = _Life(self._block(event.get("frames", []), now), rounded(event["size"]))
+                live[event["addr"]] = self._life(event, now)
                 lives.append(live[event["addr"]])
             elif event["action"] == "free_requested":
                 now += 1
                 if event["addr"] not in live:
-                    lives.append(
-                        self._older.get(event["addr"]) or _Life(self._block([], BEFORE), rounded(event["size"]))
-                    )
+                    lives.append(self._older.get(event["addr"]) or self._life({"size": event["size"]}, BEFORE))
                 live.pop(event["addr"], lives[-1]).died = now
             elif event["action"] == "oom" and failed:
-                refused = _Life(self._block(event.get("frames", []), now + 1), event["size"])
+                refused = self._life(event, now + 1)
         final |= {address: life for address, life in self._older.items() if address in final and not life.died}
         lives += [life for address, life in final.items() if address not in live]
         if refused and sum(life.block.born >= refused.block.born for life in lives) > _MOST_WHILE_RAISING:
@@ -151,23 +158,30 @@ class AllocatorHistory:
 
         alive = {address: life.block for address, life in (final | live).items()}
         if failed:
-            moment = _moment(lives, refused.block.born - 1 if refused else now)
-            return Followed(moment, alive, refused=(refused.block, refused.size) if refused else None)
-        changes = [0] * (now + 1)
-        for life in lives:
-            changes[max(0, life.block.born)] += life.size
-            if life.died:
-                changes[life.died] -= life.size
-        total, span = list(itertools.accumulate(changes)), 1 + now // MOST_MOMENTS
-        spans = (range(start, min(start + span, now + 1)) for start in range(0, now + 1, span))
-        times = [max(times, key=total.__getitem__) for times in spans]
-        moments = [_moment(lives, time) for time in times]
+            time = refused.block.born - 1 if refused else now
+            held = (life for life in lives if life.block.born <= time and (life.died is None or life.died > time))
+            moment = Moment(time, {life.block: life.size for life in held})
+            return Followed(moment, alive, refused=(refused.block, refused.requested) if refused else None)
+        moments = _fullest_moments(lives, now)
         return Followed(max(moments, key=lambda moment: moment.total), alive, moments, phase_ends)
 
 
-def _moment(lives: list[_Life], time: int) -> Moment:
-    held = (life for life in lives if life.block.born <= time and (life.died is None or life.died > time))
-    return Moment(time, {life.block: life.size for life in held})
+def _fullest_moments(lives: list[_Life], end: int) -> list[Moment]:
+    """One for each span of time. They have the tensors' own sizes, without the allocator's rounding."""
+    changes = [0] * (end + 1)
+    for life in lives:
+        changes[max(0, life.block.born)] += life.size
+        if life.died:
+            changes[life.died] -= life.size
+    total, span = list(itertools.accumulate(changes)), 1 + end // MOST_MOMENTS
+    spans = (range(start, min(start + span, end + 1)) for start in range(0, end + 1, span))
+    times = [max(times, key=total.__getitem__) for times in spans]
+    moments = [Moment(time, {}) for time in times]
+    for life in lives:
+        first, last = bisect.bisect_left(times, life.block.born), bisect.bisect_left(times, life.died or end + 1)
+        for moment in moments[first:last]:
+            moment.sizes[life.block] = life.requested
+    return moments
 
 
 def _mark_gradients(lives: list[_Life], phase_ends: list[tuple[str, int]]) -> None:

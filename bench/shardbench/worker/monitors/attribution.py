@@ -116,8 +116,12 @@ class Attribution:
             sizes[self.part(block)] += size
         return sizes
 
-    def at_peak(self) -> AtPeak:
+    def at_peak(self, between_steps: tuple[int, int] | None = None) -> AtPeak:
         sizes = self._by_part(self._followed.peak)
+        parts: tuple[HeldPart, ...] = ("parameters", "optimizer_state")
+        for part, size in zip(parts, between_steps or (), strict=False):
+            sizes["gathered"] += sizes[part] - size  # Gemini's shards look like its gathered chunks
+            sizes[part] = size
         return AtPeak(
             tensor_bytes=sum(sizes.values()),
             parameter_bytes=sizes["parameters"],

@@ -50,7 +50,7 @@ class MemoryProfiler:
     def __init__(self, device: torch.device, watch_operators: bool = False) -> None:
         self._device, cuda = device, device.type == "cuda"
         self._history = AllocatorHistory(device) if cuda and AllocatorHistory.exists() else None
-        self._watches = watch_operators or not self._history
+        self.watches = watch_operators or not self._history
         self.tensors: LiveTensors | None = None  # of the step that was last followed
         self._following, self._building = False, True
         self._setup: Followed | None = None
@@ -72,7 +72,7 @@ class MemoryProfiler:
         self._following = True
         if self._history:
             self._history.begin_step()
-        if self._watches:
+        if self.watches:
             with _under_the_scripts_modes():
                 self.tensors = LiveTensors(self._device, self._history.stacks() if self._history else {})
                 self.tensors.__enter__()  # type: ignore[no-untyped-call]
@@ -83,9 +83,16 @@ class MemoryProfiler:
             source.end_phase(phase)
 
     def end_step(
-        self, models: list[nn.Module], parameters: list[torch.Tensor], optimizer_state: list[torch.Tensor]
+        self,
+        models: list[nn.Module],
+        parameters: list[torch.Tensor],
+        optimizer_state: list[torch.Tensor],
+        between_steps: tuple[int, int] | None = None,
     ) -> dict[str, Any]:
-        """Fields of the `inspected` record. `parameters` hold the master and the working weights."""
+        """Fields of the `inspected` record. `parameters` hold the master and the working weights.
+
+        `between_steps` has the bytes of the weights and of the optimizer's state, where an engine knows them better.
+        """
         self._stop_following()
         if nodes := range(self._step_node, graphs.next_node_number() or 0):
             self._steps = Steps(self._first_node, nodes)
@@ -98,7 +105,8 @@ class MemoryProfiler:
             return {"at_peak": None}
         known, peak = Attribution(followed, source.key, models, parameters, optimizer_state), followed.peak
         self._files = list({file for stack in {block.stack for block in peak.sizes} for file, _, _ in stack})
-        fields: dict[str, Any] = {"at_peak": known.at_peak(), "holders": known.holders(peak)}
+        at_peak = self.tensors.at_peak(*between_steps) if self.tensors and between_steps else None
+        fields: dict[str, Any] = {"at_peak": at_peak or known.at_peak(between_steps), "holders": known.holders(peak)}
         fields["step_memory"] = known.step_memory()
         if self._setup and self._setup.peak.total > peak.total:
             built = Attribution(self._setup, AllocatorHistory.key, models, parameters, [])
