@@ -67,6 +67,9 @@ def compute(operator: Any, name: str, args: Any, kwargs: Any, made: list[torch.T
     """Run on the CPU what has just been launched on the device. `made` are its new outputs."""
     unknown = list(made)
     with contextlib.suppress(RuntimeError):  # an operator that the CPU lacks
+        if name == "_to_copy":  # with no tensor in between, whose pages would have to be made
+            on_host(made[0]).copy_(on_host(args[0]))
+            return
         result = operator(*on_host(args), **{key: on_host(value) for key, value in kwargs.items()})
         for target, source in zip(made, result if isinstance(result, list | tuple) else [result], strict=False):
             if has_values(target) and source is not None and source.shape == target.shape:

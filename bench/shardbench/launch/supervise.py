@@ -11,7 +11,7 @@ from shardbench.launch.outcome import conclude
 from shardbench.launch.stalls import StallWatch
 from shardbench.store.folder import Trial
 
-_POLL_S = 0.25
+_POLL_S, _POLL_WHILE_TIMING_S = 0.1, 0.9
 _LAST_WORDS_S = 3  # once a rank has failed, or all have finished, how long they have to end by themselves
 _SIGNAL_S = 1
 _EXIT_S = 30
@@ -31,8 +31,14 @@ class _Running:
             return _LAST_WORDS_S
         return 0 if self.trial.steps_done == settings.total_steps else _EXIT_S
 
-    def poll(self, seconds: float) -> None:
-        status = self._job.wait(seconds)
+    def _is_timing(self) -> bool:
+        """Each look takes a core from a rank for a moment, so most timed steps must pass without one."""
+        settings = self.trial.case.settings
+        to_come = settings.total_steps - self.trial.steps_done
+        return not (settings.virtual or self.trial.failures) and 0 < to_come < settings.total_steps
+
+    def poll(self, share: float) -> None:
+        status = self._job.wait(share * (_POLL_WHILE_TIMING_S if self._is_timing() else _POLL_S))
         self.trial.refresh()
         decided = bool(self.trial.failures) or self.trial.all_finished
         if decided:
@@ -78,6 +84,6 @@ def run_trials(
             if not running:
                 return
             for each in running:
-                each.poll(_POLL_S / len(running))
+                each.poll(1 / len(running))
                 on_progress(each.trial)
             running = [each for each in running if not each.trial.outcome]

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from shardbench.schema.results import OkTrial, TrialResult
-from shardbench.search.space import Candidate
+from shardbench.search.space import Candidate, Kernels, Recipe
 
 _WORKING_BYTES = 6  # what a resident parameter usually adds to what its optimizer holds: a 16-bit copy, a gradient
 _CACHE_SLACK = 0.02  # of the budget, by which the allocator's cache may shrink at a larger batch
@@ -72,7 +72,7 @@ class Estimates:
     def __init__(self, candidates: list[Candidate], budget: float) -> None:
         self._budget = budget
         self._strategies: dict[str, list[Candidate]] = {}
-        self._slopes: dict[object, dict[object, _Slope]] = {}  # by kernels, then by recipe
+        self._slopes: dict[Kernels, dict[Recipe, _Slope]] = {}
         for candidate in candidates:
             self._strategies.setdefault(candidate.strategy(), []).append(candidate)
             if slope := _own_slope(candidate):
@@ -86,17 +86,28 @@ class Estimates:
 
     def slope(self, candidate: Candidate) -> _Slope | None:
         """What one more sample costs: from its own probes, and those of other strategies with the same kernels."""
-        known = self._slopes.get(candidate.kernels, {})
-        if found := known.get(candidate.recipe):
-            return replace(_own_slope(candidate) or found, seconds=found.seconds)
+        found, own = self._slope_of(candidate.kernels, candidate.recipe), _own_slope(candidate)
+        return replace(own, seconds=found.seconds) if own and found else found
+
+    def _slope_of(self, kernels: Kernels, recipe: Recipe) -> _Slope | None:
+        known = self._slopes.get(kernels, {})
+        if recipe in known:
+            return known[recipe]
         # A recipe changes the cost by about the same factor, whatever the kernels.
         for other in self._slopes.values():
             shared = next((r for r in known if r in other and other[r].seconds and other[r].bytes), None)
-            if shared and (wanted := other.get(candidate.recipe)):
+            if shared and (wanted := other.get(recipe)):
                 ours, theirs = known[shared], other[shared]
                 seconds, size = wanted.seconds * ours.seconds / theirs.seconds, wanted.bytes * ours.bytes / theirs.bytes
                 return _Slope(seconds, size, ours.tokens, ours.of_the_forward_pass or wanted.of_the_forward_pass)
-        return None
+        # Under autocast a sample costs at least as much.
+        return self._slope_of(kernels._replace(autocast=False), recipe) if kernels.autocast else None
+
+    def _fastest_possible(self, candidate: Candidate) -> float:
+        """In tokens a second at any batch: a sample takes no less time than under a recipe that recomputes less."""
+        lighter = {each for known in self._slopes.values() for each in known if _is_lighter(each, candidate.recipe)}
+        slopes = (self._slope_of(candidate.kernels, recipe) for recipe in lighter)
+        return min((slope.tokens / slope.seconds for slope in slopes if slope and slope.seconds), default=math.inf)
 
     def ceiling(self, candidate: Candidate) -> float:
         """The most tokens a second that a batch not yet tried could give."""
@@ -110,7 +121,7 @@ class Estimates:
         if any(_does_less(other, candidate) and other.bounds.fitting >= highest for other in kin):
             return 0
         if not slope:
-            return math.inf
+            return self._fastest_possible(candidate)
         batch = candidate.batches[highest - 1]
         seconds = anchor.seconds + slope.seconds * (batch - anchor.batch)
         return slope.tokens * batch / seconds if seconds > 0 else math.inf
@@ -177,8 +188,12 @@ def busy_seconds(probe: OkTrial) -> float:
     return probe.kernel_time_s or float(causes.get("compute", 0) + causes.get("memory_traffic", 0))
 
 
+def _is_lighter(recipe: Recipe, than: Recipe) -> bool:
+    return all(a in (0, b) for a, b in zip(recipe, than, strict=True))
+
+
 def _does_less(other: Candidate, candidate: Candidate) -> bool:
-    return other is not candidate and all(a in (0, b) for a, b in zip(other.recipe, candidate.recipe, strict=True))
+    return other is not candidate and _is_lighter(other.recipe, candidate.recipe)
 
 
 def _place(candidate: Candidate, batch: int, room: float, per_sample: float) -> int:

@@ -1,6 +1,7 @@
 """Best-first search over a plan's candidates: it launches those that could still win, and no others."""
 
 import bisect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
@@ -108,15 +109,18 @@ class Planner:
         asked = [c for c in hopeful if not c.speculative]
         hopeful = asked or worth_splitting(hopeful, self.candidates, ranking[0][0] if ranking else None)
 
-        # What a sample costs comes first, since every other estimate rests on it.
+        # What a sample costs comes first, since every other estimate rests on it. But a recipe that recomputes more
+        # than a known one waits until there are figures to beat, which may rule it out.
         unknown = [c for c in hopeful if estimates.slope(c) is None]
+        known = [c for c in hopeful if c not in unknown]
+        unknown = [c for c in unknown if last or not known or ceilings[c] == math.inf]
         wave: dict[object, Candidate] = {}
         for candidate in unknown:
             # Probes that run together must not be after the same knowledge.
             recipe = candidate.recipe if candidate.kernels == self.candidates[0].kernels else None
             aim = (candidate.kernels, recipe) if len(candidate.batches) > 1 else candidate.strategy()
             wave.setdefault(aim, candidate)
-        for candidate in sorted((c for c in hopeful if c not in unknown), key=lambda c: (c.offloads, -ceilings[c])):
+        for candidate in sorted(known, key=lambda c: (c.offloads, -ceilings[c])):
             if all(other.strategy() != candidate.strategy() for other in wave.values()):
                 wave[candidate] = candidate
         # Where one sample has been too much, and two have never fitted, a larger batch would be tried in vain.

@@ -37,10 +37,20 @@ _OFF += tuple((key, "1") for key in DEGREES)
 _CHOICES = (*_RECIPE, "offload", "batch_size", "env", "alloc_conf", *OF_CHECKPOINTING, *DEGREES, *ENGINES)
 _OF_A_CLUSTER = ("device", "world_size", "nodes")
 
+Recipe = tuple[bool, int]
+
 
 class Best(NamedTuple):
     batch_size: int
     probe: OkTrial
+
+
+class Kernels(NamedTuple):
+    """Candidates that share these and a recipe do the same work for a sample."""
+
+    env: str
+    autocast: bool  # which keeps more in fp32
+    split: object
 
 
 @dataclass(eq=False)
@@ -65,15 +75,14 @@ class Candidate:
         return repr([self.settings.engine, *(p for p in self.variant.items() if p[0] not in (*_RECIPE, *ignored))])
 
     @property
-    def recipe(self) -> tuple[bool, int]:
+    def recipe(self) -> Recipe:
         return self.settings.activation_checkpointing, self.settings.loss_chunk_size
 
     @property
-    def kernels(self) -> object:
-        """Candidates that share this and a recipe do the same work for a sample. Autocast keeps more in fp32."""
+    def kernels(self) -> Kernels:
         settings = self.settings
         split = settings.layout.group > 1 and (settings.engine, settings.layout)
-        return settings.env, settings.engine in ("ddp", "torch-zero"), split
+        return Kernels(settings.env, settings.engine in ("ddp", "torch-zero"), split)
 
     @property
     def least_activation_bytes(self) -> float:

@@ -55,6 +55,7 @@ def serve(replies_fd: int, device: str, needs: list[str]) -> None:
         if "lora" in needs and device != "cuda":  # on a real GPU, no answer is made up to save seconds
             warm_imports.adapter_libraries()
         missing = import_engines(engines)
+        warm_imports.caches()
         gc.freeze()  # a rank's collector then neither walks the imports nor copies their pages
         gc.enable()
         reply(stack=_in_a_child(lambda: asdict(features.stack(missing))), fork_obstacle=_fork_obstacle(device))
@@ -62,7 +63,7 @@ def serve(replies_fd: int, device: str, needs: list[str]) -> None:
         last_start = 0.0
         while True:
             # Each look takes a core from CPU ranks for a moment, so only a job that has just begun is watched closely.
-            pause_s = 0.02 if time.monotonic() - last_start < 1 else 0.1
+            pause_s = 0.02 if device.startswith(VIRTUAL) or time.monotonic() - last_start < 1 else 0.1
             if select.select([sys.stdin], [], [], pause_s if children else None)[0]:
                 if not (line := sys.stdin.readline()):
                     return

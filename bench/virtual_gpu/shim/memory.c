@@ -16,7 +16,7 @@ typedef struct region {
 } region;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static region *regions;
+static region *regions; /* from the highest address down */
 static size_t held[PLACES];
 static int holder; /* the one device that holds memory */
 
@@ -33,8 +33,10 @@ static void remember(void *start, size_t bytes, enum place place) {
   region *made = malloc(sizeof *made);
   if (!made) abort();
   pthread_mutex_lock(&lock);
-  *made = (region){start, bytes, place, regions};
-  regions = made;
+  region **link = &regions;
+  while (*link && (*link)->start > (char *)start) link = &(*link)->next;
+  *made = (region){start, bytes, place, *link};
+  *link = made;
   held[place] += bytes;
   pthread_mutex_unlock(&lock);
 }
@@ -53,11 +55,8 @@ static char *device_address(size_t bytes) {
   bytes = (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
   char *end = arena + room;
   pthread_mutex_lock(&lock);
-  for (region *each = regions; each && end >= arena + bytes;) {
-    int overlaps = each->place == ON_DEVICE && each->start < end && each->start + each->bytes > end - bytes;
-    if (overlaps) end = each->start;
-    each = overlaps ? regions : each->next;
-  }
+  for (region *each = regions; each && end >= arena + bytes; each = each->next)
+    if (each->place == ON_DEVICE && each->start + each->bytes > end - bytes) end = each->start;
   pthread_mutex_unlock(&lock);
   return end >= arena + bytes ? end - bytes : NULL;
 }

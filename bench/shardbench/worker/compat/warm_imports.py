@@ -1,8 +1,10 @@
-"""Keeps the warm process from starting CUDA, after which it could not fork."""
+"""What the warm process does once for all its jobs, without starting CUDA, after which it could not fork."""
 
 import contextlib
 import importlib
 import importlib.util
+import inspect
+import sys
 from typing import Any
 from unittest import mock
 
@@ -27,6 +29,16 @@ def adapter_libraries() -> None:
         _import_bitsandbytes()
     with contextlib.suppress(Exception):
         importlib.import_module("peft")
+
+
+def caches() -> None:
+    """Each would take every job a tenth of a second or more to fill."""
+    if "colossalai" in sys.modules:  # whose logger asks which module each frame is of
+        inspect.getmodule(inspect.currentframe())
+        with contextlib.suppress(ImportError):
+            importlib.import_module("rich.logging")
+    if importlib.util.find_spec("transformers.conversion_mapping"):
+        importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("gpt2")
 
 
 def _import_bitsandbytes() -> None:
