@@ -1,6 +1,7 @@
 """How long answers take, in this checkout and beside an earlier commit, with the environments already made."""
 
 import argparse
+import os
 import shlex
 import subprocess
 import tempfile
@@ -26,13 +27,14 @@ JOBS = CASES | {
     "plan": "plan model=gpt2-xl device=virtual:a100-40gb world_size=4",
     "default": "",
 }
+_NOT_KEPT = {"SHARDBENCH_KEEP_PREDICTIONS": "0"}
 _WARM_UP = "model=gpt2-tiny device=virtual:a100-80gb engine=fsdp env=cai-latest,nightly,cai steps=1"
 
 
 def run(checkout: Path, arguments: str, out: Path) -> float | None:
     """Its seconds, or None if this commit refuses it."""
     command, began = [str(checkout / "run_benchmark.sh"), *shlex.split(arguments), f"--out={out}"], time.monotonic()
-    done = subprocess.run(command, cwd=checkout, capture_output=True)
+    done = subprocess.run(command, cwd=checkout, capture_output=True, env=os.environ | _NOT_KEPT)
     return None if done.returncode else time.monotonic() - began
 
 

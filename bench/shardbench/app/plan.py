@@ -95,6 +95,7 @@ def plan(sweep: Sweep, options: PlanOptions, to: Destination) -> FinishedRun:
         for candidate in candidates:
             candidate.speculative = len(asked) > len(sweep.cases) and candidate.settings.layout.group > 1
         example, folder = candidates[0].settings, run.take_folder()
+        at_once = predictions_at_once(run.launcher, run.machine.cores) if can_share(run.launcher, example) else 1
         clusters = {_cluster(cases[0].settings): cases for cases in grouped(resolved, lambda c: _cluster(c.settings))}
 
         def save() -> None:
@@ -104,7 +105,7 @@ def plan(sweep: Sweep, options: PlanOptions, to: Destination) -> FinishedRun:
 
         def planner_for(group: list[Candidate]) -> Planner:
             budget = Budget(_card_bytes(group[0].settings, run), options.headroom_frac, options.host_bytes)
-            prober = FolderProber(folder, run.launcher, to.log, budget.verdict)
+            prober = FolderProber(folder, run.launcher, to.log, budget.verdict, at_once)
             return Planner(group, budget, prober, save, SHOWN if len(clusters) == 1 else 1)
 
         planners = list(map(planner_for, grouped(candidates, lambda candidate: candidate.cluster)))
@@ -114,7 +115,6 @@ def plan(sweep: Sweep, options: PlanOptions, to: Destination) -> FinishedRun:
         record.unsupported = {name: _why_no_candidate(clusters[name]) for name in clusters if name not in tried} or None
         with run.reporting():
             save()
-            at_once = predictions_at_once(run.launcher, run.machine.cores) if can_share(run.launcher, example) else 1
             for planner in planners:
                 planner.search(at_once, options.confirm_steps)
             if any(planner.confirmed for planner in planners):

@@ -12,6 +12,7 @@ from shardbench.envs import hub
 from shardbench.envs.install import python_for
 from shardbench.envs.machine import survey
 from shardbench.envs.variables import link_package
+from shardbench.launch import kept
 from shardbench.launch.command import check_program, start_command
 from shardbench.launch.launcher import Job
 from shardbench.launch.specs import spec_for
@@ -63,14 +64,28 @@ class LocalLauncher:
                 self._worker(case)  # so that they import side by side
 
     def stack(self, settings: Settings) -> Stack:
-        return self._worker(settings).stack
+        if not kept.is_kept(settings):
+            return self._worker(settings).stack
+        question = _worker_key(settings), self._needs(settings)
+        return kept.kept_stack(self._pythons[settings.env], question, lambda: self._worker(settings).stack)
 
     def start(self, job: str, settings: Settings, folder: Path, node: int = 0, rendezvous: str | None = None) -> Job:
         if settings.command:
             return start_command(settings, folder, self._pythons.get(settings.env), self._scratch)
-        replace(spec_for(settings, self._scratch), node=node, rendezvous=rendezvous).write(TrialFiles(folder).spec)
-        may_fork = job != "train" or settings.launch == "auto"
-        return self._worker(settings).start("predict" if job == "train" and settings.virtual else job, folder, may_fork)
+        spec = replace(spec_for(settings, self._scratch), node=node, rendezvous=rendezvous)
+        spec.write(TrialFiles(folder).spec)
+        name = "predict" if job == "train" and settings.virtual else job
+
+        def start() -> Job:
+            return self._worker(settings).start(name, folder, may_fork=job != "train" or settings.launch == "auto")
+
+        if kept.is_kept(settings):
+            return kept.kept_job(self._pythons[settings.env], job, spec, folder, start)
+        return start()
+
+    def _needs(self, settings: Settings) -> list[str]:
+        cases = [case for case in self._cases if (case.env, case.device) == (settings.env, settings.device)]
+        return sorted({need for case in cases for need in (case.engine, case.adapter)} - {"none"})
 
     def _worker(self, settings: Settings) -> WarmWorker:
         key = _worker_key(settings)
@@ -79,9 +94,7 @@ class LocalLauncher:
             idle = [key for key, each in self._warm.items() if not each.forked]
             if idle and len(self._warm) >= _MOST_KEPT_WARM:
                 self._warm.pop(idle[0]).close()
-            cases = [case for case in self._cases if (case.env, case.device) == key[:2]]
-            needs = {need for case in cases for need in (case.engine, case.adapter)} - {"none"}
-            worker = WarmWorker(self._pythons[settings.env], settings, sorted(needs), self._scratch)
+            worker = WarmWorker(self._pythons[settings.env], settings, self._needs(settings), self._scratch)
         self._warm[key] = worker
         return worker
 
@@ -89,3 +102,5 @@ class LocalLauncher:
         while self._warm:
             self._warm.popitem()[1].close()
         self._temporary.cleanup()
+        if any(map(kept.is_kept, self._cases)):
+            kept.forget_the_oldest()

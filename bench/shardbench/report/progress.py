@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from shardbench.report import units
-from shardbench.schema.records import StoredCase
+from shardbench.schema.records import KEPT, StoredCase
 from shardbench.schema.results import TrialResult
 from shardbench.schema.settings import Settings
 from shardbench.store.folder import Trial
@@ -82,7 +82,8 @@ class SweepProgress:
 
 def speed_of(result: TrialResult, settings: Settings) -> str:
     speed = f", {units.rate(result.tokens_per_s)} {units.speed_unit([result])}" if result.tokens_per_s else ""
-    return speed + (" (predicted)" if settings.source == "predicted" else "")
+    source = " (predicted in an earlier run)" if result.launch == KEPT else " (predicted)"
+    return speed + (source if settings.source == "predicted" else "")
 
 
 def _left(seconds: float) -> str:

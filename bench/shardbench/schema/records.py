@@ -146,6 +146,8 @@ class AtPeak(TypedDict):
     temporary_bytes: int
 
 
+KEPT = "kept"
+"""How a prediction was launched that was copied from an earlier run."""
 SMALLER, WORKSPACES = "(smaller holders)", "(kernels' workspaces and rounding)"
 
 

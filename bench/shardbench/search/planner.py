@@ -1,7 +1,6 @@
 """Best-first search over a plan's candidates: it launches those that could still win, and no others."""
 
 import bisect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
@@ -109,11 +108,10 @@ class Planner:
         asked = [c for c in hopeful if not c.speculative]
         hopeful = asked or worth_splitting(hopeful, self.candidates, ranking[0][0] if ranking else None)
 
-        # What a sample costs comes first, since every other estimate rests on it. But a recipe that recomputes more
-        # than a known one waits until there are figures to beat, which may rule it out.
-        unknown = [c for c in hopeful if estimates.slope(c) is None]
-        known = [c for c in hopeful if c not in unknown]
-        unknown = [c for c in unknown if last or not known or ceilings[c] == math.inf]
+        # What a sample costs comes first, since every other estimate rests on it, unless its recipe promises less.
+        known = [c for c in hopeful if estimates.slope(c)]
+        promised = max((ceilings[c] for c in known), default=0)
+        unknown = [c for c in hopeful if c not in known and ceilings[c] >= promised]
         wave: dict[object, Candidate] = {}
         for candidate in unknown:
             # Probes that run together must not be after the same knowledge.
@@ -127,6 +125,10 @@ class Planner:
         bounds = [c.bounds for c in self.candidates]
         tight = any(each.too_big == 1 for each in bounds) and all(each.fitting < 2 for each in bounds)
         chosen = list(wave.values())[:count]
+        if last and not unknown and count > 1:
+            # No other's probe would spare a resident strategy its first, and a queue of them keeps every core busy.
+            tried = {c.strategy() for c in self.candidates if c.bounds.known}
+            chosen += [c for c in list(wave.values())[count:] if not c.offloads and c.strategy() not in tried]
         return [(c, 1 if tight and not c.bounds.fitting else estimates.next_place(c)) for c in chosen]
 
     def launch(self, probes: list[Probe], names: list[str]) -> list[Probed]:

@@ -80,19 +80,20 @@ def as_a_case(settings: Settings) -> Settings:
 
 @dataclass(frozen=True)
 class FolderProber:
-    """Probes that are given together run together."""
+    """Of probes that are given together, `at_once` run at a time."""
 
     folder: RunFolder
     launcher: Launcher
     log: Console
     judge: Judge | None = None
+    at_once: int = 2
 
     def __call__(self, probes: Sequence[Probe]) -> list[Probed]:
         trials = [self.folder.probe(probe.label, probe.settings) for probe in probes]
         missing = [trial for trial in trials if not trial.outcome]
         if missing:
             with self.log.status(f"Trying {probes[trials.index(missing[0])].label}", refresh_per_second=2):
-                run_trials(self.launcher, missing)
+                run_trials(self.launcher, missing, at_once=self.at_once)
         done = []
         for probe, trial in zip(probes, trials, strict=True):
             result = trial_result(trial)
