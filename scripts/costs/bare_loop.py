@@ -1,12 +1,12 @@
 """GPT-2 under FSDP or Gemini in a hand-written loop, with no monitors: what shardbench's step time is held against.
 
 Start it under torchrun with a trial's spec.json. Of shardbench it takes only that file's sizes, and the patches without
-which the engines do not run on CPU. Rank 0 prints the median step, paced by the slowest rank.
+which the engines do not run on CPU. Rank 0 prints when each step ended, and what it took the slowest rank.
 """
 
 import functools
+import json
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -91,12 +91,12 @@ def main(settings: Settings) -> None:
         optimizer.zero_grad()
         if cuda:
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
+        times.append((time.perf_counter() - began, time.time()))
 
-    slowest = torch.tensor(times[settings.warmup_steps :], device=device)
+    slowest = torch.tensor(times[settings.warmup_steps :], dtype=torch.float64, device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        print(f"step_time_s={statistics.median(slowest.tolist())}", flush=True)
+        print(f"steps={json.dumps(slowest.tolist())}", flush=True)
     dist.barrier()  # a rank that left sooner would break the other's last collective
     os._exit(0)
 

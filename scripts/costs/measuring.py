@@ -1,8 +1,10 @@
 """What measuring costs: shardbench's step time beside a bare loop's, its monitors, and its time between trials."""
 
 import argparse
+import bisect
 import contextlib
 import itertools
+import json
 import math
 import os
 import signal
@@ -57,11 +59,19 @@ def start_bare(trial: Trial, scratch: Path) -> subprocess.Popen[str]:
     return bare
 
 
+def by_turn(steps: list[list[float]], turns: list[float]) -> dict[int, float]:
+    """The median step of each turn, from each step's seconds and its end. One that was stopped is left out."""
+    found: dict[int, list[float]] = {}
+    for seconds, ended in steps:
+        if seconds < TURN_S and ended < turns[-1]:
+            found.setdefault(bisect.bisect(turns, ended), []).append(seconds)
+    return {turn: statistics.median(times) for turn, times in found.items()}
+
+
 def race(case: dict[str, Any], out: Path, scratch: Path) -> tuple[float, float, Trial]:
     """A whole `shardbench run`, with its controller and W&B, and the bare loop. Each is stopped in turn.
 
-    A machine's speed drifts by far more than 1% within a minute, which short turns cancel. The one step in each turn
-    that was stopped is long on both sides, and the median passes over it.
+    A shared machine's speed jumps by tens of percent within seconds, so a turn is held only against those beside it.
     """
     command = [sys.executable, "-m", "shardbench", *(f"{key}={value}" for key, value in case.items()), f"--out={out}"]
     ours = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True)
@@ -75,18 +85,25 @@ def race(case: dict[str, Any], out: Path, scratch: Path) -> tuple[float, float, 
     started = (RecordReader(trial.files.records(rank)).read()[0] for rank in range(case["world_size"]))
     pin([psutil.Process(record["pid"]) for record in started])
     pin(psutil.Process(bare.pid).children())
+    turns = []
     for waiting, running in itertools.cycle([(ours, bare), (bare, ours)]):
         signal_all(waiting, signal.SIGSTOP)
+        turns.append(time.time())
         signal_all(running, signal.SIGCONT)
         if running.poll() is not None:
             signal_all(waiting, signal.SIGCONT)
             break
         time.sleep(TURN_S)
     ours.wait()
-    if "step_time_s=" not in (said := bare.communicate()[0]):
+    if "steps=" not in (said := bare.communicate()[0]):
         raise SystemExit(f"The bare loop failed:\n{said}")
-    bare_s = float(said.partition("step_time_s=")[2].split()[0])
-    return shardbench.load(out).summary["cases"][0]["step_time_s"], bare_s, folder.trial(folder.cases[0], 0)
+    theirs = by_turn(json.loads(said.partition("steps=")[2].splitlines()[0]), turns)
+    trial = folder.trial(folder.cases[0], 0)
+    ranks = zip(*([by_name(step) for step in rank.step if step["timed"]] for rank in trial.ranks), strict=True)
+    own = by_turn([[max(rank[key] for rank in step) for key in ("time/step_s", "time")] for step in ranks], turns)
+    pairs = [(own[turn], theirs[beside]) for turn in own for beside in (turn - 1, turn + 1) if beside in theirs]
+    ours_s, bare_s = map(statistics.geometric_mean, zip(*pairs, strict=True))
+    return ours_s, bare_s, trial
 
 
 def steps(engine: str, ranks: int, options: argparse.Namespace, scratch: Path) -> None:

@@ -34,7 +34,7 @@ def adapter_libraries() -> None:
 def caches() -> None:
     """Each would take every job a tenth of a second or more to fill."""
     if "colossalai" in sys.modules:  # whose logger asks which module each frame is of
-        inspect.getmodule(inspect.currentframe())
+        inspect.getmodule(sys.modules["colossalai"].launch.__code__)
         with contextlib.suppress(ImportError):
             importlib.import_module("rich.logging")
     if importlib.util.find_spec("transformers.conversion_mapping"):
