@@ -35,22 +35,39 @@ def figures(step):
     return {name: value for name, value in step.items() if name.startswith(OF_THE_PREDICTION) or name in TOTALS}
 
 
-@pytest.mark.parametrize("env", [marked(env) for env in ("cai-latest", "nightly", "cai")])
-def test_every_step_is_as_if_python_had_run_all_of_it(python_of, tmp_path, env):
+def compared(tmp_path, settings):
+    """Each case with its shortcuts, and its steps, once they have been held against a run that takes none."""
     config = tmp_path / "config.yaml"
-    config.write_text(json.dumps(BASE | {"env": env, "cases": cases_of(env)}))
+    config.write_text(json.dumps(settings))
     quick = run_cli(config, out=tmp_path / "quick")
     # No step is left out of a run that may be asked for a snapshot of one.
     whole = run_cli(config, "memory_snapshot=true", out=tmp_path / "whole", env={"VGPU_FAST_PATH": "0"})
-    left_out = 0
     for ours, theirs in zip(quick.summary["cases"], whole.summary["cases"], strict=True):
         assert (ours["status"], theirs["status"]) == ("ok", "ok")
         for a, b in zip(steps_of(quick, ours), steps_of(whole, theirs), strict=True):
             assert figures(a) == pytest.approx(figures(b), rel=1e-6, abs=1e-7)
             assert all(a[name] == b[name] for name in (*TOTALS, "memory/peak_allocated_bytes"))
             assert "same_as_step" not in b
-            left_out += "same_as_step" in a
         assert ours["peak_reserved_bytes"] == theirs["peak_reserved_bytes"]
         assert ours["effective"] == theirs["effective"]
         assert (quick.folder / "trials" / ours["id"] / "1" / "rank0.trace.json").exists()
-    assert left_out >= 4
+    return [(case, steps_of(quick, case)) for case in quick.summary["cases"]]
+
+
+@pytest.mark.parametrize("env", [marked(env) for env in ("cai-latest", "nightly", "cai")])
+def test_every_step_is_as_if_python_had_run_all_of_it(python_of, tmp_path, env):
+    cases = compared(tmp_path, BASE | {"env": env, "cases": cases_of(env)})
+    assert sum("same_as_step" in step for _, steps in cases for step in steps) >= 4
+
+
+@pytest.mark.all
+def test_steps_that_take_turns_are_copied_in_turn(real_python, tmp_path):
+    llama = {"model": "llama3-8b", "engine": "gemini", "world_size": 4, "batch_size": 4}
+    own = {key: value for key, value in BASE.items() if key not in ("model_config.n_layer", "seq_len")}
+    ((case, steps),) = compared(tmp_path, own | llama)
+    assert [step.get("same_as_step") for step in steps] == [None] * 4 + [2, 3, 2, 3]
+
+    # Its 16-bit shards lie in chunks like those that it has gathered, and still count as parameters.
+    split, share = case["memory_split_bytes"], case["effective"]["parameters"] / 4
+    assert 6 * share <= split["parameters"] < 6.5 * share
+    assert sum(holder["bytes"] for holder in case["peak_holders"]) == case["peak_allocated_bytes"]

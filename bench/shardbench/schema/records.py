@@ -146,8 +146,6 @@ class AtPeak(TypedDict):
     temporary_bytes: int
 
 
-KEPT = "kept"
-"""How a prediction was launched that was copied from an earlier run."""
 SMALLER, WORKSPACES = "(smaller holders)", "(kernels' workspaces and rounding)"
 
 
@@ -256,9 +254,12 @@ class Ending:
     output: str | None = None  # the last lines that a user's command printed before it failed
 
 
+KEPT = "kept"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outcome(Ending):
-    launch: str  # how the ranks were started: "fork", or why not
+    launch: str  # how the ranks were started: "fork", or why not. KEPT where an earlier run's prediction was copied
     exit: int | None
     wall_s: float
     held_back: dict[str, list[str]] | None = optional()  # "files" and "services", of a command on the virtual GPU

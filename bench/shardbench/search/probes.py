@@ -42,7 +42,7 @@ Judge = Callable[[Settings, TrialResult], ProbeStatus]
 
 @dataclass(frozen=True)
 class Pace:
-    steps: int  # of a probe. The inspection step comes after these, and can run out of memory too
+    steps: int  # of a probe. On a real device the inspection step follows, and can run out of memory too
     confirm_steps: int  # past the step where the 2023 study's last batch failed
     looks_below: bool  # close to the limit the allocator retries, so a smaller size is often faster
     exact: bool  # every step takes the same time, whatever else the machine is doing

@@ -161,10 +161,10 @@ class VirtualTraining(OnTheVirtualClock):
                 self.follow_next_step()
 
     def inspection_step(self, seen: dict[str, Any]) -> dict[str, Any]:
-        """It is needed only where a later step has outgrown the one that was followed."""
+        """It is run only where no step was followed, or a later one has outgrown that."""
         last, peak = self.records.last_step, "memory/peak_allocated_bytes"
         if self.profiler and last[peak] > _ROUNDING * self._followed.get(peak, 0):
-            return super().inspection_step(seen)
+            return self._steady.after_step(last["step"], super().inspection_step(seen))
         seen |= self._seen
         counters = {name: value for name, value in last.items() if name.startswith(("memory/", "allocator/"))}
         return counters | self._held | {"loss_sum": None}

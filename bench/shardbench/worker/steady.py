@@ -64,3 +64,8 @@ class SteadyState:
         same = self._cycle[place]
         totals = {name: same[name] + cycles * growth for name, growth in self._growth.items()}
         return {**same, **totals, "step": step, "same_as_step": same["step"]}
+
+    def after_step(self, step: int, counters: Record) -> dict[str, Any]:
+        """Counters that were read later, with totals as if every step up to that one had been run."""
+        missed = {name: self.record_of(step)[name] - self._cycle[-1][name] for name in self._growth}
+        return {**counters, **{name: counters[name] + more for name, more in missed.items()}}
