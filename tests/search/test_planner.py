@@ -231,7 +231,7 @@ def test_a_degree_that_the_user_gave_is_not_varied():
 
 def test_a_recipe_is_not_tried_where_a_lighter_one_is_too_slow_at_any_batch(cases):
     candidates, budget = space.candidates(*cases, lambda _: BATCHES), Budget(40 * GIB, 0.1, None)
-    world = World(0, candidates)
+    world = HostBoundWorld(0, candidates)  # which gives the kernels' own time, as a prediction does
     world.budget, world.sample_bytes = budget, GIB / 4
     Planner(candidates, budget, world, lambda: None).search(1, None)
     checkpointed = {candidate.recipe for candidate in candidates if candidate.recipe[0] and candidate.bounds.fitting}

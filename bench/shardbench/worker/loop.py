@@ -247,6 +247,7 @@ class Training:
             effective=cast(Effective, effective),
             missing_counters=[name for monitor in (self.memory, self.gpu) if monitor for name in monitor.missing],
             at_peak=None,
+            loss_sum=None,
         )
         self.records.write("inspected", {**record, **counters})
 

@@ -167,7 +167,7 @@ class VirtualTraining(OnTheVirtualClock):
             return self._steady.after_step(last["step"], super().inspection_step(seen))
         seen |= self._seen
         counters = {name: value for name, value in last.items() if name.startswith(("memory/", "allocator/"))}
-        return counters | self._held | {"loss_sum": None}
+        return counters | self._held
 
     def train_step(self, data: StepData) -> list[torch.Tensor]:
         """The passes between a step's first and its last are alike, so one is run and counted for all."""
