@@ -8,6 +8,7 @@ import pytest
 
 from shardbench.launch import kept
 from shardbench.launch.launcher import Job
+from shardbench.schema.facts import Stack
 from shardbench.schema.paths import cache_dir
 from shardbench.schema.settings import Settings
 from shardbench.schema.spec import Spec
@@ -75,6 +76,7 @@ def test_any_change_that_could_matter_is_predicted_anew(launches, tmp_path, monk
     (model := tmp_path / "model").mkdir()
     own, rows = replace(SPEC, model_dir=str(model), data_file=str(tmp_path / "rows")), tmp_path / "rows"
     (model / "config.json").write_text("{}")
+    (model / "model.safetensors").symlink_to("not-yet-fetched")
     rows.write_text("[]")
     assert [launches.was_kept(own), launches.was_kept(own)] == [False, True]
     rows.write_text('[["a", null]]')
@@ -99,6 +101,12 @@ def test_a_damaged_entry_is_made_again(launches, damage):
     assert [launches.was_kept(), launches.was_kept()] == [False, True]
 
 
+def test_an_engine_that_could_not_be_imported_is_tried_again(launches):
+    failed, healthy = Stack("2.5", [], [80], {"gemini": "MemoryError"}), Stack("2.5", [], [80], {})
+    answers = iter([failed, healthy])
+    assert [kept.kept_stack(launches.python, "gemini", answers.__next__) for _ in range(3)] == [failed, *[healthy] * 2]
+
+
 def test_a_cache_that_cannot_be_written_costs_no_result(launches):
     cache_dir().write_text("a file")
     assert [launches.was_kept(), launches.was_kept()] == [False, False]
@@ -111,6 +119,7 @@ def test_those_longest_unused_are_forgotten(launches, monkeypatch):
     for entry in cache_dir().glob("predictions/*"):
         os.utime(entry, (0, 0))
     assert launches.was_kept(specs[0])
+    (cache_dir() / "predictions" / "stray").touch()
     monkeypatch.setattr(kept, "_MOST_BYTES", len(json.dumps(FINISHED)) + 1)
     kept.forget_the_oldest()
     assert [launches.was_kept(spec) for spec in specs] == [True, False, False]

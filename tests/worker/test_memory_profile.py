@@ -126,3 +126,16 @@ def test_a_cpu_case_over_its_limit_has_holders(real_python, tmp_path):
     case = run_cli(*job, "steps=1", "repeats=1", "wandb.mode=disabled", out=tmp_path).case()
     assert case["status"] == "oom" and f"{total(case['peak_holders']) / 2**20:.1f} MiB" in case["reason"]
     assert "activation_checkpointing=true" in [remedy["change"] for remedy in case["remedies"]]
+
+
+def test_a_predicted_peak_in_the_backward_pass_goes_to_its_own_module(real_python, tmp_path):
+    """The embedding's gradient has a size that the allocator's history cannot place."""
+    small = "model=gpt2 model_config.n_layer=3 seq_len=128 batch_size=2 world_size=4 device=virtual:a100-80gb"
+    run = run_cli(*small.split(), "engine=fsdp", "wandb.mode=disabled", out=tmp_path / "run")
+    assert run.case()["peak_holders"][0]["module"] == "transformer.wte"
+
+
+def test_the_input_that_fsdp_casts_for_an_adapter_is_an_activation(real_python, tmp_path):
+    small = "model=gpt2 model_config.n_layer=3 batch_size=8 activation_checkpointing=false device=virtual:a100-80gb"
+    run = run_cli(*small.split(), "engine=fsdp", "adapter=lora", "wandb.mode=disabled", out=tmp_path / "run")
+    assert {each["part"] for each in run.case()["peak_holders"] if "peft/" in (each["where"] or "")} == {"activations"}

@@ -23,7 +23,8 @@ from shardbench.schema.spec import Spec, TrialFiles
 
 _MOST_BYTES = 2**30
 _READ_BY_LIBRARIES = re.compile(
-    r"(VGPU|(PY)?TORCH\w*|NCCL|CUDA|CUBLAS(LT)?|CUDNN|TRITON|FSDP|DS|BNB|TRANSFORMERS)_|PYTHON(OPTIMIZE|BREAKPOINT)"
+    r"(VGPU|(PY)?TORCH\w*|NCCL|CUDA(?!_VISIBLE)|CUBLAS(LT)?|CUDNN|TRITON|FSDP|DS|BNB|TRANSFORMERS|ACCELERATE|PEFT)_"
+    r"|DISABLE_ADDMM|PYTHONOPTIMIZE"
 )
 _WRITTEN_BY = {"train": "rank0.*", "describe": "outcome.json"}
 
@@ -52,7 +53,8 @@ def _entry(python: Path, *question: object) -> Path:
 def _contents(spec: Spec) -> list[object]:
     """What it tells the worker, with its files' contents or dates in place of their names."""
     folders = map(Path, filter(None, (spec.model_dir, spec.tokenizer_dir)))
-    dates = [(path.name, path.stat().st_mtime_ns) for folder in folders for path in sorted(folder.iterdir())]
+    files = (path for folder in folders for path in sorted(folder.iterdir()) if path.is_file())
+    dates = [(path.name, path.stat().st_mtime_ns, path.stat().st_size) for path in files]
     rows = spec.data_file and hashlib.sha256(Path(spec.data_file).read_bytes()).hexdigest()
     settings = replace(spec.settings, train_tokens=AUTO, price_per_gpu_hour=AUTO)  # which only the report uses
     return [replace(spec, settings=settings, data_file=rows), dates]
@@ -69,12 +71,14 @@ def _keep(entry: Path, write: Callable[[Path], object]) -> None:
 
 
 def forget_the_oldest() -> None:
-    with contextlib.suppress(OSError):
-        entries, held = (cache_dir() / "predictions").iterdir(), 0
-        for entry in sorted(entries, key=lambda entry: -entry.stat().st_mtime):
-            held += sum(path.stat().st_size for path in entry.iterdir())
-            if held > _MOST_BYTES:
-                shutil.rmtree(entry)
+    entries, held = [], 0
+    for entry in (cache_dir() / "predictions").glob("*"):
+        with contextlib.suppress(OSError):  # another run may be removing it
+            entries.append((entry.stat().st_mtime, sum(path.stat().st_size for path in entry.iterdir()), entry))
+    for _, size, entry in sorted(entries, reverse=True):
+        held += size
+        if held > _MOST_BYTES:
+            shutil.rmtree(entry, ignore_errors=True)
 
 
 def kept_stack(python: Path, question: object, ask: Callable[[], Stack]) -> Stack:
@@ -82,7 +86,8 @@ def kept_stack(python: Path, question: object, ask: Callable[[], Stack]) -> Stac
     with contextlib.suppress(OSError, ValueError):
         return Stack(**read_json(entry / "stack.json"))
     stack = ask()
-    _keep(entry, lambda folder: write_json(folder / "stack.json", stack))
+    if not stack.missing_engines:  # an import may have failed for want of memory
+        _keep(entry, lambda folder: write_json(folder / "stack.json", stack))
     return stack
 
 
@@ -95,15 +100,18 @@ def _is_an_answer(name: str, files: TrialFiles) -> bool:
 
 
 def _restore(name: str, entry: Path, files: TrialFiles) -> bool:
+    if not os.path.isdir(entry):
+        return False
+    with contextlib.suppress(OSError):
+        os.utime(entry)
     with contextlib.suppress(OSError, ValueError):
-        if _is_an_answer(name, TrialFiles(entry)):
-            for path in entry.iterdir():
-                shutil.copyfile(path, files.folder / path.name)
-            entry.touch()
+        for path in entry.iterdir():
+            shutil.copyfile(path, files.folder / path.name)
+        if _is_an_answer(name, files):
             return True
     for path in files.folder.glob(_WRITTEN_BY[name]):
         path.unlink()
-    shutil.rmtree(entry, ignore_errors=True)  # a damaged one
+    shutil.rmtree(entry, ignore_errors=True)  # it is damaged
     return False
 
 

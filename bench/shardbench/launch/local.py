@@ -64,10 +64,11 @@ class LocalLauncher:
                 self._worker(case)  # so that they import side by side
 
     def stack(self, settings: Settings) -> Stack:
+        worker = self._worker(settings)  # which says at once if the virtual GPU cannot be built
         if not kept.is_kept(settings):
-            return self._worker(settings).stack
+            return worker.stack
         question = _worker_key(settings), self._needs(settings)
-        return kept.kept_stack(self._pythons[settings.env], question, lambda: self._worker(settings).stack)
+        return kept.kept_stack(self._pythons[settings.env], question, lambda: worker.stack)
 
     def start(self, job: str, settings: Settings, folder: Path, node: int = 0, rendezvous: str | None = None) -> Job:
         if settings.command:

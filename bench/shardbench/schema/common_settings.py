@@ -197,7 +197,7 @@ class CommonSettings(Generic[Pending]):
         le=4096)
     memory_snapshot: bool = not_work(False, "Save a CUDA allocator snapshot of one extra, untimed step.")
     memory_snapshot_step: int | Auto = not_work(AUTO, "Take it after this step instead, with no history.", ge=0)
-    memory_split: bool = not_work(True, "Find what the peak holds, in an untimed step. On CPU that is always done.")
+    memory_split: bool = not_work(True, "Find what the peak holds. On CPU that is always done.")
     profile: bool = not_work(False, "Save a profiler trace of one extra, untimed step.")
     launch: Literal["auto", "plain"] = not_work("auto",
         "`auto`: fork ranks from a warm process where that is safe. `plain`: always start them afresh.")

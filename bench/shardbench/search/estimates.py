@@ -25,6 +25,7 @@ class _Slope:
     bytes: float
     tokens: float
     of_the_forward_pass: bool = False  # which had not yet reached the step's peak
+    only_a_bound: bool = False  # the true one may be steeper
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class Estimates:
                 seconds, size = wanted.seconds * ours.seconds / theirs.seconds, wanted.bytes * ours.bytes / theirs.bytes
                 return _Slope(seconds, size, ours.tokens, ours.of_the_forward_pass or wanted.of_the_forward_pass)
         # Under autocast a sample costs at least as much.
-        return self._slope_of(kernels._replace(autocast=False), recipe) if kernels.autocast else None
+        without = self._slope_of(kernels._replace(autocast=False), recipe) if kernels.autocast else None
+        return without and replace(without, only_a_bound=True)
 
     def _fastest_possible(self, candidate: Candidate) -> float:
         """In tokens a second at any batch: a sample takes no less time than under a recipe that recomputes less."""
@@ -155,7 +157,8 @@ class Estimates:
                 if other is candidate:
                     return _Anchor(batch, fixed_s + slope.seconds * batch, needed, needed)
                 least = probe.peak_allocated_bytes + (probe.outside_allocator_bytes or 0) - spare - slope.bytes * batch
-                return _Anchor(0, fixed_s, least, max(least, needed - _USUAL_RESERVED * slope.bytes * batch))
+                likely = max(least, needed - _USUAL_RESERVED * slope.bytes * batch)
+                return _Anchor(0, fixed_s, _state_bytes(candidate) if slope.only_a_bound else least, likely)
         resident = candidate.resident_parameters
         on_host_s = self._least_on_host_s if candidate.settings.offload != "none" else 0
         usual = (candidate.settings.optimizer_spec.held_bytes + _WORKING_BYTES) * resident

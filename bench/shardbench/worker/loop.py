@@ -38,7 +38,6 @@ class Training:
     """One rank's part of a trial."""
 
     clock_class = StepClock
-    watches_operators = True  # in the inspection step
 
     def __init__(self, spec: Spec, files: TrialFiles, records: RecordWriter, device: torch.device, at: RankProgress):
         self.spec, self.settings, self.files, self.records, self.device = spec, spec.settings, files, records, device
@@ -46,8 +45,8 @@ class Training:
         self._settling_steps = 0
         self._monitors_s: float | None = None  # what reading and writing the step before took
         # Watching operators would make a compiled model run uncompiled, and so change the allocator's peak.
-        watches = self.watches_operators and not self.settings.compile
-        self.profiler = MemoryProfiler(device, watches) if device.type == "cpu" or self.settings.memory_split else None
+        wanted = device.type == "cpu" or self.settings.memory_split
+        self.profiler = MemoryProfiler(device, watch_operators=not self.settings.compile) if wanted else None
 
     def train_step(self, data: StepData) -> list[torch.Tensor]:
         """The timed region. It returns each pass's summed loss, still on the device."""
@@ -205,11 +204,11 @@ class Training:
         if self.memory and self.settings.memory_snapshot and step == self.settings.memory_snapshot_step:
             captures.save_snapshot(self.files.snapshot(self.rank))
 
-    def follow_next_step(self) -> None:
+    def follow_next_step(self, by_history: bool = False) -> None:
         monitors = [monitor for monitor in (self.memory, self.profiler) if monitor]
         self.clock.on_phase_end = lambda phase: [monitor.end_phase(phase) for monitor in monitors]
         if self.profiler:
-            self.profiler.begin_step()
+            self.profiler.begin_step(by_history)
 
     def held_in_followed_step(self) -> dict[str, Any]:
         engine, self.clock.on_phase_end = self.engine, None

@@ -19,6 +19,7 @@ from shardbench.worker.compat import features
 from shardbench.worker.compat.virtual_engines import adapt_engine
 from shardbench.worker.data.batches import StepData
 from shardbench.worker.loop import Training
+from shardbench.worker.monitors.allocator_history import AllocatorHistory
 from shardbench.worker.monitors.clock import StepClock
 from shardbench.worker.monitors.forward import observe_forward
 from shardbench.worker.off_the_clock import leave_out_our_python
@@ -35,6 +36,7 @@ from virtual_gpu.trace import Timeline
 _SECOND_PASS = slice(3, 7)  # of a step's marks: from its data to the third pass's
 _FIRST_USUAL_STEP = 2  # the first makes the optimizer's state, and in the second engines act on what they have seen
 _ROUNDING = 1.002  # by which the same tensors' peak differs with the blocks that they are given
+_MOST_GUESSED = 0.01  # of a peak
 
 
 @contextlib.contextmanager
@@ -115,7 +117,6 @@ class VirtualTraining(OnTheVirtualClock):
 
     virtual_gpu: VirtualGpu
     records: VirtualRecords
-    watches_operators = False
 
     def run(self) -> None:
         self.settings = replace(self.settings, profile=False)  # the timeline takes the place of torch's profile
@@ -150,20 +151,19 @@ class VirtualTraining(OnTheVirtualClock):
                 VirtualClock.timeline.save(self.files.trace(self.rank))
 
     def _follows(self, step: int) -> bool:
-        """torch 1.13 has no history, and watching its operators could move the allocator's peak."""
-        watches = self.profiler and self.profiler.watches
-        return not watches and step == min(_FIRST_USUAL_STEP, self.settings.total_steps - 1)
+        return step == max(1, min(_FIRST_USUAL_STEP, self.settings.total_steps - 1)) and AllocatorHistory.exists()
 
     def set_monitors(self, step: int, timed: bool) -> None:
         super().set_monitors(step, timed=False)
         if self._follows(step):
             with _no_collection():
-                self.follow_next_step()
+                self.follow_next_step(by_history=True)
 
     def inspection_step(self, seen: dict[str, Any]) -> dict[str, Any]:
-        """It is run only where no step was followed, or a later one has outgrown that."""
+        """It is run only where no step was followed, the last has outgrown that one, or its history leaves doubt."""
         last, peak = self.records.last_step, "memory/peak_allocated_bytes"
-        if self.profiler and last[peak] > _ROUNDING * self._followed.get(peak, 0):
+        outgrown = last[peak] > _ROUNDING * self._followed.get(peak, 0)
+        if self.profiler and (outgrown or self.profiler.guessed_frac > _MOST_GUESSED):
             return self._steady.after_step(last["step"], super().inspection_step(seen))
         seen |= self._seen
         counters = {name: value for name, value in last.items() if name.startswith(("memory/", "allocator/"))}

@@ -50,7 +50,9 @@ class MemoryProfiler:
     def __init__(self, device: torch.device, watch_operators: bool = False) -> None:
         self._device, cuda = device, device.type == "cuda"
         self._history = AllocatorHistory(device) if cuda and AllocatorHistory.exists() else None
-        self.watches = watch_operators or not self._history
+        self._watches = watch_operators or not self._history
+        self.guessed_frac = 0.0
+        """Of the last peak that was followed: what the history could not place, and watching operators would."""
         self.tensors: LiveTensors | None = None  # of the step that was last followed
         self._following, self._building = False, True
         self._setup: Followed | None = None
@@ -66,13 +68,14 @@ class MemoryProfiler:
             self._building, self._first_node = False, graphs.next_node_number() or 0
             self._setup = self._history.end_setup() if self._history else None
 
-    def begin_step(self) -> None:
+    def begin_step(self, by_history: bool = False) -> None:
+        """`by_history` watches no operator in this step."""
         self.end_setup()
         self._stop_following()
         self._following = True
         if self._history:
             self._history.begin_step()
-        if self.watches:
+        if self._watches and not by_history:
             with _under_the_scripts_modes():
                 self.tensors = LiveTensors(self._device, self._history.stacks() if self._history else {})
                 self.tensors.__enter__()  # type: ignore[no-untyped-call]
@@ -104,6 +107,8 @@ class MemoryProfiler:
         if not followed.peak.sizes:  # cudaMallocAsync keeps no history
             return {"at_peak": None}
         known, peak = Attribution(followed, source.key, models, parameters, optimizer_state), followed.peak
+        if self._watches:
+            self.guessed_frac = sum(size for block, size in peak.sizes.items() if block.guessed) / max(1, peak.total)
         self._files = list({file for stack in {block.stack for block in peak.sizes} for file, _, _ in stack})
         at_peak = self.tensors.at_peak(*between_steps) if self.tensors and between_steps else None
         fields: dict[str, Any] = {"at_peak": at_peak or known.at_peak(between_steps), "holders": known.holders(peak)}

@@ -21,6 +21,7 @@ _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _MACHINERY = re.compile(r"/(colossalai|deepspeed|triton)/|/torchinductor_|^<(?!stdin)")
 _SHARDING = re.compile(r"/torch/distributed/(_composable/)?fsdp/|/(deepspeed/runtime|colossalai)/zero/(?!linear)")
 _REPLICATING = re.compile(r"/torch/nn/parallel/|/torch/distributed/distributed_c10d")
+_CASTS_OF_ACTIVATIONS = ("_cast_forward_inputs", "_cast_fp_tensor")  # FSDP's and FSDP2's
 _COMPUTING = re.compile(r"/torch/(nn/functional|nn/modules/(?!module\.py)|optim/)|/torchinductor_")
 
 
@@ -74,6 +75,8 @@ def engine_frames(stack: Stack) -> list[Frame]:
     """Those of an engine that allocated for itself, and not by calling the model or the optimizer."""
     found = []
     for frame in stack:
+        if frame[2] in _CASTS_OF_ACTIVATIONS:
+            return []
         if author(frame[0]) != "machinery" or _COMPUTING.search(frame[0]):
             break
         if _SHARDING.search(frame[0]) or _REPLICATING.search(frame[0]):
