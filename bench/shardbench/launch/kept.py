@@ -100,7 +100,7 @@ def _is_an_answer(name: str, files: TrialFiles) -> bool:
 
 
 def _restore(name: str, entry: Path, files: TrialFiles) -> bool:
-    if not os.path.isdir(entry):
+    if not entry.is_dir():
         return False
     with contextlib.suppress(OSError):
         os.utime(entry)
