@@ -10,6 +10,7 @@ Record = Mapping[str, Any]
 
 # What a step did and left. Its time and its peaks also depend on how it found the allocator.
 _MUST_REPEAT = ("time/kernels_s", "memory/allocated_bytes", "memory/reserved_bytes", "host/", "gemini/")
+_SMALL_TENSORS = "allocator/allocated_bytes_small_pool_current"
 _RUNNING_TOTALS = ("_allocated", "_freed", "alloc_retries")  # and the allocator's counts, whose names start with num_
 
 
@@ -53,8 +54,11 @@ class SteadyState:
         layout, compared = _layout(), [name for name in record if name.startswith(_MUST_REPEAT)]
         self._seen.append((record, layout))
         for place, (earlier, then) in enumerate(self._seen[:-1], 1):
-            if then == layout and all(_alike(record[name], earlier[name]) for name in compared):
-                self._cycle = [step for step, _ in self._seen[place:]]
+            since = [step for step, _ in self._seen[place:]]
+            # Small tensors that come and go are garbage, which Python collects to a rhythm of its own.
+            is_tidy = all(step[_SMALL_TENSORS] == earlier[_SMALL_TENSORS] for step in since)
+            if then == layout and is_tidy and all(_alike(record[name], earlier[name]) for name in compared):
+                self._cycle = since
                 totals = (name for name in record if _is_a_total(name) and record[name] is not None)
                 self._growth = {name: record[name] - earlier[name] for name in totals}
 

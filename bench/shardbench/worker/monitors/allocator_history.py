@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardbench.worker.monitors import graphs, stacks
-from shardbench.worker.monitors.blocks import BEFORE, MOST_MOMENTS, Block, Followed, Moment
+from shardbench.worker.monitors.blocks import BEFORE, MOST_MOMENTS, ROUNDING, Block, Followed, Moment
 from shardbench.worker.monitors.stacks import Stack
 from virtual_gpu.storages import storage_of
 
@@ -167,7 +167,7 @@ class AllocatorHistory:
 
 
 def _fullest_moments(lives: list[_Life], end: int) -> list[Moment]:
-    """One for each span of time. They have the tensors' own sizes, without the allocator's rounding."""
+    """One for each span of time. A block has its tensor's own size."""
     changes = [0] * (end + 1)
     for life in lives:
         changes[max(0, life.block.born)] += life.size
@@ -181,6 +181,8 @@ def _fullest_moments(lives: list[_Life], end: int) -> list[Moment]:
         first, last = bisect.bisect_left(times, life.block.born), bisect.bisect_left(times, life.died or end + 1)
         for moment in moments[first:last]:
             moment.sizes[life.block] = life.requested
+    for moment in moments:
+        moment.sizes[ROUNDING] = total[moment.time] - moment.total
     return moments
 
 

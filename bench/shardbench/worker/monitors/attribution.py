@@ -13,7 +13,7 @@ from torch import nn
 
 from shardbench.schema.records import HELD_PARTS, SMALLER, WORKSPACES, AtPeak, HeldPart, Holder, Savable, StepMemory
 from shardbench.worker.monitors import stacks
-from shardbench.worker.monitors.blocks import BEFORE, Block, Followed, Moment
+from shardbench.worker.monitors.blocks import BEFORE, ROUNDING, Block, Followed, Moment
 from shardbench.worker.monitors.module_names import ModuleNames, Name
 from virtual_gpu.storages import local
 
@@ -194,7 +194,7 @@ def _workspaces(followed: Followed) -> set[Block]:
     rounds = [block for block in rounds if block.kept and not block.for_engine]
     alone = [block for block in rounds if sum(other.stack == block.stack for other in rounds) == 1]
     passing = [block for block, size in sizes.items() if size == _HOPPER_WORKSPACE and block.momentary]  # newer torches
-    return {block for block, size in sizes.items() if size == _WORKSPACE}.union(alone, passing)
+    return {block for block, size in sizes.items() if size == _WORKSPACE}.union(alone, passing, [ROUNDING])
 
 
 def _beyond_inputs(saved: dict[Block, int], loss: int) -> int:

@@ -21,6 +21,10 @@ class Block:
     kept: bool = False  # an earlier step made it, and not the set-up
 
 
+ROUNDING = Block(())
+"""Stands for what the allocator has given beyond what was asked."""
+
+
 @dataclass(frozen=True)
 class Moment:
     time: int
