@@ -27,14 +27,14 @@ JOBS = CASES | {
     "plan": "plan model=gpt2-xl device=virtual:a100-40gb world_size=4",
     "default": "",
 }
-_NOT_KEPT = {"SHARDBENCH_KEEP_PREDICTIONS": "0"}
 _WARM_UP = "model=gpt2-tiny device=virtual:a100-80gb engine=fsdp env=cai-latest,nightly,cai steps=1"
 
 
-def run(checkout: Path, arguments: str, out: Path) -> float | None:
+def run(checkout: Path, arguments: str, out: Path, kept: bool = False) -> float | None:
     """Its seconds, or None if this commit refuses it."""
     command, began = [str(checkout / "run_benchmark.sh"), *shlex.split(arguments), f"--out={out}"], time.monotonic()
-    done = subprocess.run(command, cwd=checkout, capture_output=True, env=os.environ | _NOT_KEPT)
+    variables = os.environ | {"SHARDBENCH_KEEP_PREDICTIONS": str(int(kept))}
+    done = subprocess.run(command, cwd=checkout, capture_output=True, env=variables)
     return None if done.returncode else time.monotonic() - began
 
 
@@ -54,6 +54,7 @@ def answers(name: str, summary: dict[str, Any]) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", metavar="COMMIT")
+    parser.add_argument("--again", action="store_true", help="time a second asking, with the predictions kept")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     options, machine = parser.parse_args(), survey()
     print(f"Measured on {machine.cores} cores of {machine.processor}, with {len(machine.gpus)} GPUs.", flush=True)
@@ -68,7 +69,9 @@ def main() -> None:
         for job in options.only:
             for side, (commit, checkout) in enumerate(checkouts.items()):
                 out = scratch / f"{job}-{side}"
-                if seconds := run(checkout, JOBS[job], out):
+                if options.again:
+                    run(checkout, JOBS[job], out.with_suffix(".first"), kept=True)
+                if seconds := run(checkout, JOBS[job], out, kept=options.again):
                     found = [f"{seconds:.1f} s in all", *answers(job, read_json(out / "summary.json"))]
                     print(f"{job}, {commit}: {'; '.join(found)}", flush=True)
                 else:
