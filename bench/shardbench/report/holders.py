@@ -102,4 +102,4 @@ def step_chart(case: CaseResult, step: StepMemory) -> Chart:
     ]
     spec = {"data": {"values": areas}, "layer": layers, "width": 380, "height": 240, "config": STYLE}
     title = "Memory through one step" + (" (predicted)" if case.source == "predicted" else "")
-    return Chart(f"step-memory-{case.id}", title, "The worst rank, in an untimed step.", spec)
+    return Chart(f"step-memory-{case.id}", title, "The worst rank's.", spec)

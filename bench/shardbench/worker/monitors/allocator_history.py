@@ -193,7 +193,7 @@ def _mark_gradients(lives: list[_Life], phase_ends: list[tuple[str, int]]) -> No
         block = life.block
         if block.backward and ends and block.born != BEFORE:
             block.gradient = block.born <= ends[-1] and (life.died is None or life.died > ends[-1])
-        elif block.backward and block.for_engine:
+        elif block.backward and block.for_engine and not ends:  # by the next step, Gemini has put weights in them
             functions = [function for _, _, function in stacks.engine_frames(block.stack)]
             block.gradient |= any("grad" in function or function == "foreach_reduce" for function in functions)
 
