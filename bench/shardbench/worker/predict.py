@@ -35,7 +35,7 @@ from virtual_gpu.trace import Timeline
 
 _SECOND_PASS = slice(3, 7)  # of a step's marks: from its data to the third pass's
 _FIRST_USUAL_STEP = 2  # the first makes the optimizer's state, and in the second engines act on what they have seen
-_ROUNDING = 1.002  # by which the same tensors' peak differs with the blocks that they are given
+_SAME_PEAK = 1.002  # by which the same tensors' peak differs with the blocks that they are given
 _MOST_GUESSED = 0.01  # of a peak
 
 
@@ -162,7 +162,7 @@ class VirtualTraining(OnTheVirtualClock):
     def inspection_step(self, seen: dict[str, Any]) -> dict[str, Any]:
         """It is run only where no step was followed, the last has outgrown that one, or its history leaves doubt."""
         last, peak = self.records.last_step, "memory/peak_allocated_bytes"
-        outgrown = last[peak] > _ROUNDING * self._followed.get(peak, 0)
+        outgrown = last[peak] > _SAME_PEAK * self._followed.get(peak, 0)
         if self.profiler and (outgrown or self.profiler.guessed_frac > _MOST_GUESSED):
             return self._steady.after_step(last["step"], super().inspection_step(seen))
         seen |= self._seen

@@ -32,12 +32,11 @@ def adapter_libraries() -> None:
 
 
 def caches() -> None:
-    """Each would take every job a tenth of a second or more to fill."""
-    if "colossalai" in sys.modules:  # whose logger asks which module each frame is of
+    """Each would take every job a tenth of a second or more to fill. A version that has no such cache is left alone."""
+    with contextlib.suppress(Exception):  # ColossalAI's logger asks which module each frame is of
         inspect.getmodule(sys.modules["colossalai"].launch.__code__)
-        with contextlib.suppress(ImportError):
-            importlib.import_module("rich.logging")
-    if importlib.util.find_spec("transformers.conversion_mapping"):
+        importlib.import_module("rich.logging")
+    with contextlib.suppress(Exception):
         importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("gpt2")
 
 
