@@ -1,7 +1,7 @@
 """GPT-2 under FSDP or Gemini in a hand-written loop, with no monitors: what shardbench's step time is held against.
 
-Start it under torchrun with a trial's spec.json. Of shardbench it takes only that file's sizes, and the patches without
-which the engines do not run on CPU. Rank 0 prints when each step ended, and what it took the slowest rank.
+Start it under torchrun with a trial's spec.json. Of shardbench it takes only that file's sizes, and what every CPU rank
+is set up with. Rank 0 prints when each step ended, and what it took the ranks on average.
 """
 
 import functools
@@ -22,6 +22,7 @@ from shardbench.schema.presets import PRESETS
 from shardbench.schema.settings import Settings
 from shardbench.schema.spec import Spec
 from shardbench.worker.compat import cpu_torch, features
+from shardbench.worker.processes import steady_cpu_rank
 
 Training = tuple[Any, Any, Callable[[torch.Tensor], None]]  # the model, its optimizer, and how to go backward
 
@@ -65,8 +66,10 @@ def main(settings: Settings) -> None:
     torch.set_num_threads(settings.threads)
     if cuda:
         torch.cuda.set_device(device)
-    elif not features.native_cpu_matmul(torch.bfloat16):
-        cpu_torch.cpu_matmul_in_fp32()
+    else:
+        steady_cpu_rank()
+        if not features.native_cpu_matmul(torch.bfloat16):
+            cpu_torch.cpu_matmul_in_fp32()
     dist.init_process_group("nccl" if cuda else "gloo")
 
     plain = {"use_cache": False, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -93,10 +96,11 @@ def main(settings: Settings) -> None:
             torch.cuda.synchronize()
         times.append((time.perf_counter() - began, time.time()))
 
-    slowest = torch.tensor(times[settings.warmup_steps :], dtype=torch.float64, device=device)
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    # With no barrier, one rank's delay is the other's in the next step. Taking the slowest would count it twice.
+    steps = torch.tensor(times[settings.warmup_steps :], dtype=torch.float64, device=device) / dist.get_world_size()
+    dist.all_reduce(steps)
     if dist.get_rank() == 0:
-        print(f"steps={json.dumps(slowest.tolist())}", flush=True)
+        print(f"steps={json.dumps(steps.tolist())}", flush=True)
     dist.barrier()  # a rank that left sooner would break the other's last collective
     os._exit(0)
 

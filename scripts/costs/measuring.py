@@ -29,7 +29,7 @@ from shardbench.schema.json_files import RecordReader
 from shardbench.store.folder import RunFolder, Trial
 
 CASE = {"model": "gpt2-tiny", "precision": "bf16", "activation_checkpointing": False, "repeats": 1, "threads": 1}
-TURN_S = 1.0
+TURN_S = 0.5
 
 
 def signal_all(process: subprocess.Popen[str], number: signal.Signals) -> None:
@@ -48,7 +48,7 @@ def pin(ranks: list[psutil.Process]) -> None:
 def start_bare(trial: Trial, scratch: Path) -> subprocess.Popen[str]:
     settings = trial.case.settings
     python = python_for(settings.env, Console(stderr=True))
-    torchrun = [str(python), "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    torchrun = [str(python), "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     script = [f"--nproc-per-node={settings.world_size}", str(Path(__file__).with_name("bare_loop.py"))]
     variables = worker_variables(python, settings, scratch) | {"GLOO_SOCKET_IFNAME": "lo"}
     command = [*torchrun, *script, str(trial.files.spec)]

@@ -44,6 +44,9 @@ class Training:
         self.rank, self.at, self.clock = dist.get_rank(), at, self.clock_class(device, at)
         self._settling_steps = 0
         self._monitors_s: float | None = None  # what reading and writing the step before took
+        # A script's last loss lives until the next is made. Without its graph in the heap, a CPU step is 1% slower.
+        self._keeps_loss = device.type == "cpu"
+        self._last_loss: torch.Tensor | None = None
         # Watching operators would make a compiled model run uncompiled, and so change the allocator's peak.
         wanted = device.type == "cpu" or self.settings.memory_split
         self.profiler = MemoryProfiler(device, watch_operators=not self.settings.compile) if wanted else None
@@ -62,6 +65,7 @@ class Training:
                 labels = inputs.pop("labels")
                 clock.enter("forward")
                 loss = task.loss(engine.output, inputs, labels, engine.summed_loss)
+                self._last_loss = loss if self._keeps_loss else None
                 clock.enter("backward")
                 engine.backward(loss * weight)
                 losses.append(loss.detach())
@@ -83,7 +87,7 @@ class Training:
         for step in range(self.settings.total_steps):
             self.at.step = step
             self.measure(step)
-        self.at.step = self.settings.total_steps
+        self.at.step, self._keeps_loss, self._last_loss = self.settings.total_steps, False, None
         self._inspect()
 
     def at_failure(self, error: Exception) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from shardbench.worker.dtypes import DTYPES
 from shardbench.worker.failures import classify, is_device_oom
 from shardbench.worker.loop import Training
 from shardbench.worker.monitors import captures, inventory
+from shardbench.worker.processes import steady_cpu_rank
 
 
 def run_rank(
@@ -81,6 +82,7 @@ def run_rank(
 def _take_device(settings: Settings) -> torch.device:
     torch.set_num_threads(settings.threads)
     if settings.device == "cpu":
+        steady_cpu_rank()
         if settings.precision != "fp32" and not features.native_cpu_matmul(DTYPES[settings.precision]):
             cpu_torch.cpu_matmul_in_fp32()
         return torch.device("cpu")

@@ -11,6 +11,7 @@ from pathlib import Path
 from shardbench.schema.declare import chosen
 from shardbench.schema.spec import STACKS_SIGNAL, Spec, TrialFiles
 from shardbench.worker.compat import virtual_launchers
+from shardbench.worker.processes import steady_cpu_rank
 from virtual_gpu import CannotPredict
 from virtual_gpu.imports import when_imported
 from virtual_gpu.protect.services import hold_back_services
@@ -25,6 +26,8 @@ def start() -> None:
         obstacle = _load_the_shim(spec)
         hold_back_services(functools.partial(_note_service, files))
         virtual_launchers.start_rank_zero_alone()
+    elif spec.settings.device == "cpu":
+        steady_cpu_rank()
     rank = os.environ.get("LOCAL_RANK", "")
     stacks = os.open(files.log(int(rank)), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) if rank.isdecimal() else 2
     faulthandler.enable()
