@@ -1,6 +1,7 @@
 """Commands that never train, which need no torch."""
 
 import json
+import os
 import shlex
 import signal
 import sys
@@ -65,6 +66,12 @@ def test_a_command_gets_its_words_folder_and_own_sitecustomize(tmp_path):
     for name in ("told2", "told4"):
         assert json.loads((tmp_path / name).read_text()) == [[name, "--tag=a; b", *ODD_WORDS], "ran"]
     assert not (tmp_path / "made").exists()
+
+
+def test_a_command_on_cpu_is_scheduled_as_our_own_ranks_are(tmp_path):
+    tell = "import os; print(os.sched_getscheduler(0), file=open('told', 'w'))"
+    run_cli(*SETTINGS, "--", sys.executable, "-c", tell, cwd=tmp_path)
+    assert int((tmp_path / "told").read_text()) == os.SCHED_BATCH
 
 
 def test_a_run_is_not_resumed_once_its_commands_config_has_changed(tmp_path):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import signal
 from types import SimpleNamespace
 
@@ -42,11 +43,15 @@ def sweep(real_python, tmp_path_factory):
         wait_for(lambda: is_training(out, "*seed-10*"), 300)
         family = [psutil.Process(controller.pid), *psutil.Process(controller.pid).children(recursive=True)]
         listening = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
+        (records,) = out.glob("trials/*seed-10*/1/rank1.jsonl")
+        rank = psutil.Process(json.loads(records.read_text().partition("\n")[0])["pid"])
+        policies = [os.sched_getscheduler(thread.id) for thread in rank.threads()]
         controller.send_signal(signal.SIGINT)
         stdout, stderr = controller.communicate(timeout=120)
     finally:
         controller.kill()
-    return SimpleNamespace(run=Run(controller.returncode, stdout, stderr, out), family=family, listening=listening)
+    run = Run(controller.returncode, stdout, stderr, out)
+    return SimpleNamespace(run=run, family=family, listening=listening, policies=policies)
 
 
 @pytest.mark.parametrize("seed", EXPECTED)
@@ -81,6 +86,10 @@ def test_ranks_on_one_machine_listen_on_loopback_only(sweep):
 
 
 @pytest.mark.all
+def test_no_thread_of_a_cpu_rank_preempts_another(sweep):
+    assert len(sweep.policies) > 1 and set(sweep.policies) == {os.SCHED_BATCH}
+
+
 def test_ranks_that_only_wait_are_ended_long_before_the_time_limit(real_python, tmp_path):
     python = planted_python(tmp_path / "python", real_python, "faulty_worker.py")
     run = run_cli(

@@ -8,9 +8,9 @@ import importlib
 import json
 import os
 import select
+import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict
@@ -59,22 +59,30 @@ def serve(replies_fd: int, device: str, needs: list[str]) -> None:
         gc.freeze()  # a rank's collector then neither walks the imports nor copies their pages
         gc.enable()
         reply(stack=_in_a_child(lambda: asdict(features.stack(missing))), fork_obstacle=_fork_obstacle(device))
-        children: set[int] = set()
-        last_start = 0.0
+        children, child_ended = set[int](), _readable_when_a_child_ends()
         while True:
-            # Each look takes a core from CPU ranks for a moment, so only a job that has just begun is watched closely.
-            pause_s = 0.02 if device.startswith(VIRTUAL) or time.monotonic() - last_start < 1 else 0.1
-            if select.select([sys.stdin], [], [], pause_s if children else None)[0]:
+            ready = select.select([sys.stdin.fileno(), child_ended], [], [])[0]
+            if child_ended in ready:
+                os.read(child_ended, 4096)
+            if sys.stdin.fileno() in ready:
                 if not (line := sys.stdin.readline()):
                     return
                 request = json.loads(line)
                 children.add(child := _fork(JOBS[request["job"]], Path(request["folder"]), replies_fd))
                 reply(pid=child)
-                last_start = time.monotonic()
             for child, status in [os.waitpid(child, os.WNOHANG) for child in children]:
                 if child:
                     children.remove(child)
                     reply(pid=child, exit=os.waitstatus_to_exitcode(status))
+
+
+def _readable_when_a_child_ends() -> int:
+    """Polling would take a core from CPU ranks, and be late."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(writing)
+    return reading
 
 
 def _import_models() -> None:
@@ -120,6 +128,8 @@ def _fork(job: Callable[[Path], None], folder: Path, replies_fd: int) -> int:
         return child
     try:
         os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         die_with_parent(server)
         os.close(replies_fd)
         redirect_output(TrialFiles(folder).launch_log)

@@ -33,11 +33,13 @@ def adapter_libraries() -> None:
 
 def caches() -> None:
     """Each would take every job a tenth of a second or more to fill. A version that has no such cache is left alone."""
-    with contextlib.suppress(Exception):  # ColossalAI's logger asks which module each frame is of
-        inspect.getmodule(sys.modules["colossalai"].launch.__code__)
-        importlib.import_module("rich.logging")
     with contextlib.suppress(Exception):
         importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("gpt2")
+    if "colossalai" in sys.modules:  # whose logger asks which module each frame is of
+        with contextlib.suppress(Exception):
+            importlib.import_module("rich.logging")
+            importlib.import_module("rich.console")
+            inspect.getmodule(compile("", "<of no module>", "exec"))  # only a miss makes it list them all
 
 
 def _import_bitsandbytes() -> None:
