@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import statistics
 import subprocess
 import tempfile
 import time
@@ -46,15 +47,39 @@ def answers(name: str, summary: dict[str, Any]) -> Iterator[str]:
         yield f"{case['peak_allocated_bytes']:,} bytes allocated and {case['peak_reserved_bytes']:,} reserved"
     for search in summary.get("searches") or []:
         yield f"batch {search['best']} in {len(search['probes']) + len(search['confirmations'])} launches"
+    if name == "default":
+        yield f"{sum(len(case['launches']) for case in summary['cases'])} trials"
     if plan := summary.get("plan"):
         best = plan["best"][0]
         yield f"{best['candidate']} at batch {best['batch_size']} in {len(plan['probes'])} launches"
+
+
+def race(job: str, checkouts: dict[str, Path], options: argparse.Namespace, scratch: Path) -> None:
+    """The commits take turns, because a shared machine's speed drifts."""
+    times: dict[str, dict[str, list[float]]] = {"in all": {}, "beyond imports": {}}
+    for turn, (commit, checkout) in enumerate([*checkouts.items()] * options.repeats):
+        out = scratch / f"{job}-{turn}"
+        if options.again:
+            run(checkout, JOBS[job], out.with_suffix(".first"), kept=True)
+        if not (seconds := run(checkout, JOBS[job], out, kept=options.again)):
+            print(f"{job}, {commit}: it gives no answer", flush=True)
+            continue
+        summary = read_json(out / "summary.json")
+        print(f"{job}, {commit}: {seconds:.1f} s in all; {'; '.join(answers(job, summary))}", flush=True)
+        times["in all"].setdefault(commit, []).append(seconds)
+        if job in CASES:
+            times["beyond imports"].setdefault(commit, []).append(summary["cases"][0]["launches"][0]["wall_s"])
+    for name, by_commit in times.items():
+        if len(by_commit) == 2:
+            now, then = (statistics.median(by_commit[commit]) for commit in checkouts)
+            print(f"{job}, medians {name}: {now:.1f} s against {then:.1f} s, {then / now:.1f} times as fast.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", metavar="COMMIT")
     parser.add_argument("--again", action="store_true", help="time a second asking, with the predictions kept")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     options, machine = parser.parse_args(), survey()
     print(f"Measured on {machine.cores} cores of {machine.processor}, with {len(machine.gpus)} GPUs.", flush=True)
@@ -67,15 +92,7 @@ def main() -> None:
         for side, checkout in enumerate(checkouts.values()):
             run(checkout, _WARM_UP, scratch / f"warm-up-{side}")
         for job in options.only:
-            for side, (commit, checkout) in enumerate(checkouts.items()):
-                out = scratch / f"{job}-{side}"
-                if options.again:
-                    run(checkout, JOBS[job], out.with_suffix(".first"), kept=True)
-                if seconds := run(checkout, JOBS[job], out, kept=options.again):
-                    found = [f"{seconds:.1f} s in all", *answers(job, read_json(out / "summary.json"))]
-                    print(f"{job}, {commit}: {'; '.join(found)}", flush=True)
-                else:
-                    print(f"{job}, {commit}: it gives no answer", flush=True)
+            race(job, checkouts, options, scratch)
 
 
 if __name__ == "__main__":
