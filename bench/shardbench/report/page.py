@@ -59,6 +59,14 @@ def memory_sections(summary: Summary, curves: dict[str, list[Metrics]]) -> list[
     return found
 
 
+def _ran_on(cases: list[CaseResult]) -> dict[str, list[str]]:
+    """By source."""
+    found: dict[str, list[str]] = {}
+    for source, place in dict.fromkeys((case.source, verdict.ran_on(case)) for case in cases if case.hardware):
+        found.setdefault(source, []).append(place)
+    return found
+
+
 def _stacks(cases: list[CaseResult]) -> list[tuple[str, str, str]]:
     ran = (case for case in cases if case.hardware)
     rows = (
@@ -86,6 +94,7 @@ def write_page(path: Path, summary: Summary, curves: dict[str, list[Metrics]], r
     )
     page = environment.get_template("page.html.jinja").render(
         headline=verdict.headline(summary),
+        ran_on=_ran_on(summary.cases),
         cases=summary.cases,
         answers=answers(summary),
         answer_charts=extra,
