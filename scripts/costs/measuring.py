@@ -29,12 +29,15 @@ from shardbench.schema.json_files import RecordReader
 from shardbench.store.folder import RunFolder, Trial
 
 CASE = {"model": "gpt2-tiny", "precision": "bf16", "activation_checkpointing": False, "repeats": 1, "threads": 1}
-TURN_S = 0.5
 
 
-def signal_all(process: subprocess.Popen[str], number: signal.Signals) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for each in [root := psutil.Process(process.pid), *root.children(recursive=True)]:
+def family_of(process: subprocess.Popen[str]) -> list[psutil.Process]:
+    return [root := psutil.Process(process.pid), *root.children(recursive=True)]
+
+
+def signal_all(family: list[psutil.Process], number: signal.Signals) -> None:
+    for each in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
             each.send_signal(number)
 
 
@@ -63,15 +66,16 @@ def by_turn(steps: list[list[float]], turns: list[float]) -> dict[int, float]:
     """The median step of each turn, from each step's seconds and its end. One that was stopped is left out."""
     found: dict[int, list[float]] = {}
     for seconds, ended in steps:
-        if seconds < TURN_S and ended < turns[-1]:
-            found.setdefault(bisect.bisect(turns, ended), []).append(seconds)
+        if (turn := bisect.bisect(turns, ended)) == bisect.bisect(turns, ended - seconds) < len(turns):
+            found.setdefault(turn, []).append(seconds)
     return {turn: statistics.median(times) for turn, times in found.items()}
 
 
-def race(case: dict[str, Any], out: Path, scratch: Path) -> tuple[float, float, Trial]:
-    """A whole `shardbench run`, with its controller and W&B, and the bare loop. Each is stopped in turn.
+def race(case: dict[str, Any], out: Path, scratch: Path, turn_s: float) -> tuple[float, float, Trial]:
+    """Our step, and its ratio to the bare loop's. Ours is a whole `shardbench run`, with its controller and W&B.
 
-    A shared machine's speed jumps by tens of percent within seconds, so a turn is held only against those beside it.
+    A shared machine's speed jumps by tens of percent within a second. So each is stopped in turn, and a turn is held
+    only against those beside it.
     """
     command = [sys.executable, "-m", "shardbench", *(f"{key}={value}" for key, value in case.items()), f"--out={out}"]
     ours = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True)
@@ -79,21 +83,22 @@ def race(case: dict[str, Any], out: Path, scratch: Path) -> tuple[float, float, 
         if ours.poll() is not None:
             raise SystemExit(f"{command} did not train")
         time.sleep(0.05)
-    signal_all(ours, signal.SIGSTOP)
+    families = {ours: family_of(ours)}
+    signal_all(families[ours], signal.SIGSTOP)
     folder = RunFolder(out)
     bare = start_bare(trial := folder.trial(folder.cases[0], 0), scratch)
     started = (RecordReader(trial.files.records(rank)).read()[0] for rank in range(case["world_size"]))
     pin([psutil.Process(record["pid"]) for record in started])
     pin(psutil.Process(bare.pid).children())
-    turns = []
+    families[bare], turns = family_of(bare), []
     for waiting, running in itertools.cycle([(ours, bare), (bare, ours)]):
-        signal_all(waiting, signal.SIGSTOP)
+        signal_all(families[waiting], signal.SIGSTOP)
         turns.append(time.time())
-        signal_all(running, signal.SIGCONT)
+        signal_all(families[running], signal.SIGCONT)
         if running.poll() is not None:
-            signal_all(waiting, signal.SIGCONT)
+            signal_all(families[waiting], signal.SIGCONT)
             break
-        time.sleep(TURN_S)
+        time.sleep(turn_s)
     ours.wait()
     if "steps=" not in (said := bare.communicate()[0]):
         raise SystemExit(f"The bare loop failed:\n{said}")
@@ -102,19 +107,21 @@ def race(case: dict[str, Any], out: Path, scratch: Path) -> tuple[float, float, 
     ranks = zip(*([by_name(step) for step in rank.step if step["timed"]] for rank in trial.ranks), strict=True)
     own = by_turn([[max(rank[key] for rank in step) for key in ("time/step_s", "time")] for step in ranks], turns)
     pairs = [(own[turn], theirs[beside]) for turn in own for beside in (turn - 1, turn + 1) if beside in theirs]
-    ours_s, bare_s = map(statistics.geometric_mean, zip(*pairs, strict=True))
-    return ours_s, bare_s, trial
+    if not pairs:
+        raise SystemExit("No step ended in the turn that it began in. Give a longer --turn.")
+    return statistics.median(own.values()), statistics.median(a / b for a, b in pairs), trial
 
 
 def steps(engine: str, ranks: int, options: argparse.Namespace, scratch: Path) -> None:
     case = CASE | {"engine": engine, "model": options.model, "steps": options.steps, "warmup_steps": 5}
     case |= {"world_size": ranks}
-    races = [race(case, scratch / f"{engine}-{ranks}-{number}", scratch) for number in range(options.pairs)]
-    low, high = mean_interval([ours / bare for ours, bare, _ in races]) or (math.nan, math.nan)
-    ours, bare = (1000 * statistics.geometric_mean(side) for side in zip(*(r[:2] for r in races), strict=True))
-    records = [step for *_, trial in races for rank in trial.ranks for step in rank.step if step["timed"]]
+    races = [race(case, scratch / f"{engine}-{ranks}-{n}", scratch, options.turn) for n in range(options.pairs)]
+    steps_s, ratios, ran = zip(*races, strict=True)
+    low, high = mean_interval(ratios) or (math.nan, math.nan)
+    records = [step for trial in ran for rank in trial.ranks for step in rank.step if step["timed"]]
     probes_s = [by_name(step)["last_probes_s"] for step in records]
-    print(f"{engine}, world_size={ranks}: {ours:.1f} ms, bare loop {bare:.1f} ms: {ours / bare - 1:+.1%}", end=" ")
+    print(f"{engine}, world_size={ranks}: {1000 * statistics.median(steps_s):.1f} ms,", end=" ")
+    print(f"{statistics.geometric_mean(ratios) - 1:+.1%} over the bare loop's", end=" ")
     print(f"(95% interval {low - 1:+.1%} to {high - 1:+.1%}, {len(races)} pairs).", end=" ")
     print(f"Monitors: {1000 * statistics.median(probes_s):.2f} ms a step and rank, at the median.", flush=True)
 
@@ -137,9 +144,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="gpt2-tiny", help="a GPT-2 preset")
     parser.add_argument("--engines", nargs="+", choices=("fsdp", "gemini"), default=("fsdp", "gemini"))
-    parser.add_argument("--ranks", nargs="+", type=int, default=(1, 2))
+    parser.add_argument("--ranks", nargs="+", type=int, default=(2,))
     parser.add_argument("--pairs", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--turn", type=float, default=0.2, help="in seconds: three steps or so")
     options, machine = parser.parse_args(), survey()
     print(f"Measured on {machine.cores} cores of {machine.processor}, with {len(machine.gpus)} GPUs.", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
