@@ -32,7 +32,8 @@ CASE = {"model": "gpt2-tiny", "precision": "bf16", "activation_checkpointing": F
 
 
 def family_of(process: subprocess.Popen[str]) -> list[psutil.Process]:
-    return [root := psutil.Process(process.pid), *root.children(recursive=True)]
+    root = psutil.Process(process.pid)
+    return [root, *root.children(recursive=True)]
 
 
 def signal_all(family: list[psutil.Process], number: signal.Signals) -> None:
@@ -122,7 +123,7 @@ def steps(engine: str, ranks: int, options: argparse.Namespace, scratch: Path) -
     case |= {"world_size": ranks}
     races = [race(case, scratch / f"{engine}-{ranks}-{n}", scratch, options.turn) for n in range(options.pairs)]
     steps_s, ratios, ran = zip(*races, strict=True)
-    low, high = mean_interval(ratios) or (math.nan, math.nan)
+    low, high = mean_interval(list(ratios)) or (math.nan, math.nan)
     records = [step for trial in ran for rank in trial.ranks for step in rank.step if step["timed"]]
     probes_s = [by_name(step)["last_probes_s"] for step in records]
     print(f"{engine}, world_size={ranks}: {1000 * statistics.median(steps_s):.1f} ms,", end=" ")
