@@ -113,8 +113,8 @@ def race(case: dict[str, Any], out: Path, scratch: Path, turn_s: float) -> tuple
     ranks = zip(*([by_name(step) for step in rank.step if step["timed"]] for rank in trial.ranks), strict=True)
     own = by_turn([[max(rank[key] for rank in step) for key in ("time/step_s", "time")] for step in ranks], turns)
     pairs = [(own[turn], theirs[beside]) for turn in own for beside in (turn - 1, turn + 1) if beside in theirs]
-    if not pairs:
-        raise SystemExit("No step ended in the turn that it began in. Give a longer --turn.")
+    if len(pairs) < len(turns) / 2:
+        raise SystemExit(f"{len(turns)} turns gave only {len(pairs)} pairs of whole steps. Give a longer --turn.")
     return statistics.median(own.values()), statistics.median(a / b for a, b in pairs), trial
 
 
@@ -150,10 +150,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="gpt2-tiny", help="a GPT-2 preset")
     parser.add_argument("--engines", nargs="+", choices=("fsdp", "gemini"), default=("fsdp", "gemini"))
-    parser.add_argument("--ranks", nargs="+", type=int, default=(2,))
+    parser.add_argument("--ranks", nargs="+", type=int, default=(1, 2))
     parser.add_argument("--pairs", type=int, default=12)
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--turn", type=float, default=0.2, help="in seconds: three steps or so")
+    parser.add_argument("--turn", type=float, default=0.2, help="in seconds. It must hold two steps")
     options, machine = parser.parse_args(), survey()
     print(f"Measured on {machine.cores} cores of {machine.processor}, with {len(machine.gpus)} GPUs.", flush=True)
     with tempfile.TemporaryDirectory() as scratch:

@@ -70,9 +70,10 @@ def race(job: str, checkouts: dict[str, Path], options: argparse.Namespace, scra
         if job in CASES:
             times["beyond imports"].setdefault(commit, []).append(summary["cases"][0]["launches"][0]["wall_s"])
     for name, by_commit in times.items():
-        if len(by_commit) == 2:
-            now, then = (statistics.median(by_commit[commit]) for commit in checkouts)
-            print(f"{job}, medians {name}: {now:.1f} s against {then:.1f} s, {then / now:.1f} times as fast.")
+        for commit, runs in by_commit.items():
+            median, beside = statistics.median(runs), commit != "now" and "now" in by_commit
+            ratio = f", {median / statistics.median(by_commit['now']):.1f} times now's" if beside else ""
+            print(f"{job}, {commit}: {median:.1f} s {name}, the median of {len(runs)}{ratio}.")
 
 
 def main() -> None:

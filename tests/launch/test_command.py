@@ -20,6 +20,13 @@ open("ready", "w").close()
 time.sleep(600)
 """
 ODD_WORDS = ["a b", "$(touch made)", "x,y", '"', "--out", "--", "é=1", "${HOME}", ""]
+FAULTS_OF_A_SECOND_ALLOCATION = """import resource
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"x" * (96 * 2**20)
+faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+print(faults, file=open("told", "w"))
+"""
 SETTINGS = ["device=cpu", "wandb.mode=disabled"]
 
 
@@ -72,6 +79,13 @@ def test_a_command_on_cpu_is_scheduled_as_our_own_ranks_are(tmp_path):
     tell = "import os; print(os.sched_getscheduler(0), file=open('told', 'w'))"
     run_cli(*SETTINGS, "--", sys.executable, "-c", tell, cwd=tmp_path)
     assert int((tmp_path / "told").read_text()) == os.SCHED_BATCH
+
+
+def test_a_commands_own_malloc_tuning_stands(tmp_path):
+    (tmp_path / "faults.py").write_text(FAULTS_OF_A_SECOND_ALLOCATION)
+    tuned = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_MAX_": "0"}
+    run_cli(*SETTINGS, "--", sys.executable, "faults.py", cwd=tmp_path, env=tuned)
+    assert int((tmp_path / "told").read_text()) < 40  # of 24,576 pages, or 48 huge ones
 
 
 def test_a_run_is_not_resumed_once_its_commands_config_has_changed(tmp_path):

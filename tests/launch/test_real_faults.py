@@ -85,11 +85,11 @@ def test_ranks_on_one_machine_listen_on_loopback_only(sweep):
     assert all(ipaddress.ip_address(address).is_loopback for address in sweep.listening)
 
 
-@pytest.mark.all
 def test_no_thread_of_a_cpu_rank_preempts_another(sweep):
     assert len(sweep.policies) > 1 and set(sweep.policies) == {os.SCHED_BATCH}
 
 
+@pytest.mark.all
 def test_ranks_that_only_wait_are_ended_long_before_the_time_limit(real_python, tmp_path):
     python = planted_python(tmp_path / "python", real_python, "faulty_worker.py")
     run = run_cli(
