@@ -49,8 +49,8 @@ def hostile(fake_python, tmp_path_factory):
 
 def test_every_chart_of_the_default_run_draws(browser, default_run):
     page, titles = opened(browser, default_run.folder / "report.html")
-    measured, predicted = page.inner_text("#ran-on").split(" Predicted on ")
-    assert measured.startswith("Measured on 2 CPU ranks") and predicted == "2 x virtual A100-SXM4-80GB."
+    processor = default_run.summary["cases"][0]["hardware"]["device_name"]
+    assert page.inner_text("#ran-on") == f"Measured on 2 CPU ranks ({' '.join(processor.split())})."
     charts = [
         "Throughput",
         "Where the memory goes",
