@@ -57,7 +57,7 @@ def start_bare(trial: Trial, scratch: Path) -> subprocess.Popen[str]:
         "-m",
         "torch.distributed.run",
         "--master-addr=127.0.0.1",
-    ]  # --standalone would poll a store
+    ]
     script = [f"--nproc-per-node={settings.world_size}", str(Path(__file__).with_name("bare_loop.py"))]
     variables = worker_variables(python, settings, scratch) | {"GLOO_SOCKET_IFNAME": "lo"}
     command = [*torchrun, *script, str(trial.files.spec)]
