@@ -52,12 +52,7 @@ def pin(ranks: list[psutil.Process]) -> None:
 def start_bare(trial: Trial, scratch: Path) -> subprocess.Popen[str]:
     settings = trial.case.settings
     python = python_for(settings.env, Console(stderr=True))
-    torchrun = [
-        str(python),
-        "-m",
-        "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-    ]
+    torchrun = [str(python), "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     script = [f"--nproc-per-node={settings.world_size}", str(Path(__file__).with_name("bare_loop.py"))]
     variables = worker_variables(python, settings, scratch) | {"GLOO_SOCKET_IFNAME": "lo"}
     command = [*torchrun, *script, str(trial.files.spec)]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import get_args
 import jinja2
 import vl_convert
 
-from shardbench.analysis.comparisons import by_model
+from shardbench.analysis.comparisons import by_model, grouped
 from shardbench.report import holders, tables, units, verdict
 from shardbench.report.answer_charts import answer_charts
 from shardbench.report.answers import answers
@@ -32,10 +33,14 @@ class Section:
     charts: list[Chart]
 
 
+def _ran_on(cases: Iterable[CaseResult]) -> str:
+    return " and ".join(dict.fromkeys(map(verdict.ran_on, cases)))
+
+
 def sections(summary: Summary, curves: dict[str, list[Metrics]]) -> list[Section]:
     found = []
     for cases in by_model(summary.cases):
-        hardware = " and ".join(dict.fromkeys(map(verdict.ran_on, cases)))
+        hardware = _ran_on(cases)
         found.append(
             Section(model_name(cases[0].settings.model), cases[0].source, hardware, Charts(cases, curves).all())
         )
@@ -56,14 +61,6 @@ def memory_sections(summary: Summary, curves: dict[str, list[Metrics]]) -> list[
         steps = [row["step_memory"] for row in curves.get(case.id, []) if "step_memory" in row]
         drawn = sum(len(memory.charts) for memory in found) < MOST_LINES
         found.append(Memory(case, [holders.step_chart(case, step) for step in steps if drawn]))
-    return found
-
-
-def _ran_on(cases: list[CaseResult]) -> dict[str, list[str]]:
-    """By source."""
-    found: dict[str, list[str]] = {}
-    for source, place in dict.fromkeys((case.source, verdict.ran_on(case)) for case in cases if case.hardware):
-        found.setdefault(source, []).append(place)
     return found
 
 
@@ -88,13 +85,14 @@ def write_page(path: Path, summary: Summary, curves: dict[str, list[Metrics]], r
             findings.setdefault((finding["code"], finding["message"], finding["advice"]), []).append(case.label)
     drawn, extra, kinds = sections(summary, curves), answer_charts(summary), get_args(DifferenceKind)
     memory = memory_sections(summary, curves)
+    by_source = grouped((case for case in summary.cases if case.hardware), lambda case: case.source)
     parts: list[Section | Memory] = [*drawn, *memory]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
     page = environment.get_template("page.html.jinja").render(
         headline=verdict.headline(summary),
-        ran_on=_ran_on(summary.cases),
+        ran_on={group[0].source: _ran_on(group) for group in by_source},
         cases=summary.cases,
         answers=answers(summary),
         answer_charts=extra,
