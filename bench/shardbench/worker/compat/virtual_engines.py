@@ -1,5 +1,6 @@
 """What the engines need to run on the virtual GPU. None of it is used on a real one."""
 
+import dataclasses
 import functools
 import hashlib
 import os
@@ -49,6 +50,7 @@ def _wait_for_dtensor() -> None:
     def adapt() -> None:
         if hasattr(sys.modules[_SHARDING_RULES], "_propagate_use_strided_shard_flag"):
             virtual_linear_sharding_rules()
+            virtual_distinct_shardings()
 
     when_imported(_SHARDING_RULES, adapt)
 
@@ -71,6 +73,27 @@ def virtual_linear_sharding_rules() -> None:
             has_none[0] = schema
 
     rules._propagate_use_strided_shard_flag = unless_there_is_none
+
+
+@patch
+def virtual_distinct_shardings() -> None:
+    """DTensor works out anew, for each parameter of a fused optimizer, that nothing need move. torch 2.16.
+
+    So it is asked about one parameter of each shape and placement, and about all only if one of those must move.
+    """
+    rules: Any = sys.modules[_SHARDING_RULES].ShardingPropagator
+    propagate = rules.propagate_op_sharding_non_cached
+
+    def of_the_distinct(propagator: Any, schema: Any) -> Any:
+        if not schema.op.name().startswith("aten::_fused_adam") or schema.op._schema.returns:
+            return propagate(propagator, schema)
+        lists = [each for each in schema.args_schema if each]  # weights, gradients, moments and steps
+        places = {specs: place for place, specs in enumerate(zip(*lists, strict=True))}.values()
+        fewer = tuple(each and type(each)(each[place] for place in places) for each in schema.args_schema)
+        answer = propagate(propagator, dataclasses.replace(schema, args_schema=fewer))
+        return propagate(propagator, schema) if answer.needs_redistribute else answer
+
+    rules.propagate_op_sharding_non_cached = of_the_distinct
 
 
 @patch
