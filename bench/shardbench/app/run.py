@@ -20,7 +20,7 @@ from shardbench.launch.local import LocalLauncher
 from shardbench.launch.supervise import predictions_at_once, run_trials
 from shardbench.report import units
 from shardbench.report.progress import SweepProgress
-from shardbench.report.wandb_live import LiveWandb
+from shardbench.report.wandb_live import LiveWandb, import_wandb
 from shardbench.schema import naming
 from shardbench.schema.common_settings import VIRTUAL
 from shardbench.schema.errors import SetupFailed
@@ -86,6 +86,7 @@ class OpenRun:
                 log.print(f"{name} is {model}, chosen for {basis}.", style="dim")
         self.launcher.set_up([case.settings for case in cases if not case.refusal])
         with log.status("Importing torch and the engines"):
+            import_wandb(self._wandb_settings)
             at_once = predictions_at_once(self.launcher, self.machine.cores)
             cases = resolve.for_workers(prepare.describe_cases(cases, self.launcher, at_once), self.machine)
         prepare.compile_kernels(cases, self.launcher, log)

@@ -1,5 +1,7 @@
 """Logs to W&B while a run trains. A thread does the work, so that neither an error nor a stall can cost a result."""
 
+import contextlib
+import importlib
 import queue
 import shlex
 import threading
@@ -13,11 +15,19 @@ from shardbench.report import wandb_runs
 from shardbench.report.console import short_path
 from shardbench.schema.paths import own_name
 from shardbench.schema.results import Summary, TrialResult
+from shardbench.schema.settings import WandbSettings
 from shardbench.store.folder import RunFolder, Trial
 
 Upload = Callable[[wandb_runs.WandbRuns], object]
 _IMPORT_S = 120
 _BETWEEN_BURSTS_S = 5
+
+
+def import_wandb(settings: WandbSettings) -> None:
+    """Ahead of time, while there is a worker to wait for. Whatever is wrong with it is said once logging begins."""
+    if wandb_runs.asked_mode(settings) != "disabled":
+        with contextlib.suppress(Exception):
+            importlib.import_module("wandb")
 
 
 class LiveWandb:
