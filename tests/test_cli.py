@@ -39,6 +39,8 @@ def test_the_default_run_is_fair_and_leaves_nothing_unresolved(default_run):
         assert case["versions"]["torch"].startswith("2.5.1")
     patches = default_run.case(model="t5-tiny", engine="gemini")["effective"]["patches"]
     assert {"cpu_gemini_tiers", "colossalai_shallow_stack"} <= {*patches}
+    tuning = default_run.case(model="t5-tiny", engine="fsdp")["hardware"]["cpu_tuning"]
+    assert tuning == "SCHED_BATCH and malloc thresholds"
 
 
 def test_phases_add_up_to_the_step(default_run):

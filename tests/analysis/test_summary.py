@@ -83,6 +83,13 @@ def test_an_option_that_resolved_differently_is_disclosed(rivals):
     assert (pair.fair, [d.key for d in pair.differences]) == (True, ["fsdp.use_orig_params"])
 
 
+def test_a_cpu_run_from_before_ranks_were_tuned_is_told_apart(rivals):
+    old = varied(rivals[0], "old", {"device": "cpu"})
+    new = replace(old, hardware=old.hardware | {"cpu_tuning": "SCHED_BATCH"})
+    (found,) = match([old], [new])
+    assert found.pair.differences == [Difference("cpu_tuning", "SCHED_BATCH", "none", "disclosed")]
+
+
 def test_engines_in_different_precisions_are_paired_and_not_fair(rivals):
     (pair,) = comparisons([rivals[0], varied(rivals[1], "b", {"precision": "fp16"}, {"compute_dtype": "fp16"})])
     assert (pair.fair, pair.faster, [d.key for d in pair.differences]) == (False, None, ["compute_dtype"])

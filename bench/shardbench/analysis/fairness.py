@@ -18,7 +18,7 @@ _OfTheEngine = Literal["compute_dtype", "master_dtype", "reduce_dtype", "optimiz
 _OfTheMethod = Literal["trainable_parameters", "quantization", "optimizer_class", "checkpointed_blocks", "quirks"]
 _ReadBack = Literal[_OfTheModel, _OfTheEngine, _OfTheMethod]
 _Counted = Literal["tokens_per_step", "positions_per_step", "skipped_steps"]
-Observed = Literal[_ReadBack, _Counted, "hardware", "source", "cost_model", "torch", "transformers"]
+Observed = Literal[_ReadBack, _Counted, "hardware", "cpu_tuning", "source", "cost_model", "torch", "transformers"]
 _READ_BACK: tuple[_ReadBack, ...] = get_args(_ReadBack)
 _SPOILERS = ("weights_unchanged", "card_shared", "launches_differ", "stale_parameters")  # findings that void a race
 
@@ -32,6 +32,7 @@ def observed_work(case: OkCase) -> dict[Observed, object]:
         "positions_per_step": case.positions_per_s and round(case.positions_per_s * case.step_time_s),
         "skipped_steps": len(case.losses) - case.optimizer_steps,
         "hardware": case.hardware.get("device_name"),
+        "cpu_tuning": case.hardware.get("cpu_tuning", "none") if case.settings.device == "cpu" else None,
         "source": case.source,
         "cost_model": case.effective.get("cost_model", 1) if case.source == "predicted" else None,
         "torch": case.versions.get("torch"),
@@ -72,7 +73,8 @@ def _loop_differences(
     """Each with its two values, and whether it is only disclosed."""
     mine, theirs = a.settings, b.settings
     places_itself = "auto" in (case.effective.get("placement_policy") for case in (a, b))
-    forced: dict[Observed, bool] = {  # by an engine, whatever is asked of it
+    forced: dict[Observed, bool] = {  # by an engine or a machine, whatever is asked of it
+        "cpu_tuning": True,
         "torch": True,
         "transformers": True,
         "optimizer_kernel": mine.optimizer_kernel == theirs.optimizer_kernel,

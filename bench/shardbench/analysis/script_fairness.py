@@ -7,7 +7,7 @@ from shardbench.schema.results import OkCase
 
 _ALIKE = 0.05  # two scripts that shuffle and pad the same data differently have steps of about the same size
 _COUNTED = ("tokens_per_step", "positions_per_step", "seq_len")
-_DISCLOSED = ("optimizer", "optimizer_kernel", "reduce_dtype", "torch", "transformers")
+_DISCLOSED = ("optimizer", "optimizer_kernel", "reduce_dtype", "torch", "transformers", "cpu_tuning")
 
 
 def _seen(case: OkCase, beside_our_loop: bool) -> dict[str, Any]:

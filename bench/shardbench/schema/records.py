@@ -85,6 +85,7 @@ class Hardware(TypedDict, total=False):
     compute_capability: str
     driver: str | None
     threads: int
+    cpu_tuning: str
 
 
 class Effective(TypedDict, total=False):

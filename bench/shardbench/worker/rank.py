@@ -24,11 +24,11 @@ from shardbench.schema.settings import Settings
 from shardbench.schema.spec import Spec, TrialFiles
 from shardbench.worker.compat import cpu_torch, features
 from shardbench.worker.compat.shallow_stack import colossalai_shallow_stack
+from shardbench.worker.cpu_tuning import steady_cpu_rank
 from shardbench.worker.dtypes import DTYPES
 from shardbench.worker.failures import classify, is_device_oom
 from shardbench.worker.loop import Training
 from shardbench.worker.monitors import captures, inventory
-from shardbench.worker.processes import steady_cpu_rank
 
 
 def run_rank(

@@ -10,7 +10,7 @@ import torch
 from shardbench.schema import __version__
 from shardbench.schema.engines import ENGINES
 from shardbench.schema.records import Hardware
-from shardbench.worker import nvml
+from shardbench.worker import cpu_tuning, nvml
 from shardbench.worker.processor import processor_name
 
 
@@ -26,7 +26,8 @@ def versions(device: torch.device) -> dict[str, Any]:
 
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
-        return {"device_name": processor_name(), "threads": torch.get_num_threads()}
+        tuning = " and ".join(cpu_tuning.applied) or "none"
+        return {"device_name": processor_name(), "threads": torch.get_num_threads(), "cpu_tuning": tuning}
     card = torch.cuda.get_device_properties(device)
     return {
         "device_name": card.name,

@@ -11,7 +11,7 @@ from pathlib import Path
 from shardbench.schema.declare import chosen
 from shardbench.schema.spec import STACKS_SIGNAL, Spec, TrialFiles
 from shardbench.worker.compat import virtual_launchers
-from shardbench.worker.processes import steady_cpu_rank
+from shardbench.worker.cpu_tuning import steady_cpu_rank
 from virtual_gpu import CannotPredict
 from virtual_gpu.imports import when_imported
 from virtual_gpu.protect.services import hold_back_services
