@@ -1,12 +1,15 @@
 """GPT-2 under FSDP or Gemini in a hand-written loop, with no monitors: what shardbench's step time is held against.
 
-Start it under torchrun with a trial's spec.json. Of shardbench it takes only that file's sizes, and what every CPU rank
-is set up with. Rank 0 prints when each step ended, and what it took the ranks on average.
+It is given a trial's spec.json and a folder. Of shardbench it takes only that file's sizes, and what every CPU rank is
+set up with. Each rank stops itself before its first step, and at last writes when each step began and ended. Unless
+torchrun has started it, it forks its ranks.
 """
 
 import functools
+import importlib
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +25,7 @@ from shardbench.schema.presets import PRESETS
 from shardbench.schema.settings import Settings
 from shardbench.schema.spec import Spec
 from shardbench.worker.compat import cpu_torch, features
-from shardbench.worker.processes import steady_cpu_rank
+from shardbench.worker.cpu_tuning import steady_cpu_rank
 
 Training = tuple[Any, Any, Callable[[torch.Tensor], None]]  # the model, its optimizer, and how to go backward
 
@@ -60,9 +63,9 @@ def under_gemini(model: Any, settings: Settings, device: torch.device) -> Traini
     return model, optimizer, optimizer.backward
 
 
-def main(settings: Settings) -> None:
+def train(rank: int, settings: Settings, folder: Path) -> None:
     cuda = settings.device == "cuda"
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if cuda else torch.device("cpu")
+    device = torch.device("cuda", rank) if cuda else torch.device("cpu")
     torch.set_num_threads(settings.threads)
     if cuda:
         torch.cuda.set_device(device)
@@ -70,7 +73,8 @@ def main(settings: Settings) -> None:
         steady_cpu_rank()
         if not features.native_cpu_matmul(torch.bfloat16):
             cpu_torch.cpu_matmul_in_fp32()
-    dist.init_process_group("nccl" if cuda else "gloo")
+    rendezvous = f"file://{folder}/rendezvous"
+    dist.init_process_group("nccl" if cuda else "gloo", rendezvous, rank=rank, world_size=settings.world_size)
 
     plain = {"use_cache": False, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     config = transformers.GPT2Config(
@@ -80,13 +84,12 @@ def main(settings: Settings) -> None:
     set_up = under_fsdp if settings.engine == "fsdp" else under_gemini
     model, optimizer, backward = set_up(transformers.GPT2LMHeadModel(config), settings, device)
 
-    torch.manual_seed(dist.get_rank())
-    times = []
+    torch.manual_seed(rank)
+    steps = []
     dist.barrier()
-    if dist.get_rank() == 0:
-        print("training", flush=True)
+    os.kill(os.getpid(), signal.SIGSTOP)
     for tokens in torch.randint(3, 67, (settings.total_steps, 2, settings.batch_size, settings.seq_len)):
-        began = time.perf_counter()
+        began = time.time()
         inputs, labels = tokens.to(device)
         loss = torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1).float(), labels.flatten())
         backward(loss)
@@ -94,16 +97,25 @@ def main(settings: Settings) -> None:
         optimizer.zero_grad()
         if cuda:
             torch.cuda.synchronize()
-        times.append((time.perf_counter() - began, time.time()))
+        steps.append((began, time.time()))
 
-    # With no barrier, one rank's delay is the other's in the next step. Taking the slowest would count it twice.
-    steps = torch.tensor(times[settings.warmup_steps :], dtype=torch.float64, device=device) / dist.get_world_size()
-    dist.all_reduce(steps)
-    if dist.get_rank() == 0:
-        print(f"steps={json.dumps(steps.tolist())}", flush=True)
+    (folder / f"rank{rank}.json").write_text(json.dumps(steps[settings.warmup_steps :]))
     dist.barrier()  # a rank that left sooner would break the other's last collective
     os._exit(0)
 
 
+def own_rank(settings: Settings) -> int:
+    """Ranks that are forked after their imports share those pages, and have them at the same addresses."""
+    if "RANK" in os.environ:
+        return int(os.environ["RANK"])
+    importlib.import_module("torch.distributed.fsdp" if settings.engine == "fsdp" else "colossalai.booster.plugin")
+    torch.optim.AdamW([torch.zeros(1)])  # which imports torch's compiler
+    for rank in range(settings.world_size):
+        if not os.fork():
+            return rank
+    sys.exit(any(os.wait()[1] for _ in range(settings.world_size)))
+
+
 if __name__ == "__main__":
-    main(Spec.read(Path(sys.argv[1])).settings)
+    given = Spec.read(Path(sys.argv[1])).settings
+    train(own_rank(given), given, Path(sys.argv[2]))

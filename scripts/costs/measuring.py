@@ -1,23 +1,23 @@
 """What measuring costs: shardbench's step time beside a bare loop's, its monitors, and its time between trials."""
 
 import argparse
-import bisect
 import contextlib
 import itertools
-import json
 import math
-import os
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 from rich.console import Console
+from turns import Runner, Steps, take_turns
 
 import shardbench
 from shardbench.analysis.series import by_name
@@ -25,106 +25,127 @@ from shardbench.analysis.statistics import mean_interval
 from shardbench.envs.install import python_for
 from shardbench.envs.machine import survey
 from shardbench.envs.variables import link_package, worker_variables
-from shardbench.schema.json_files import RecordReader
+from shardbench.schema.json_files import RecordReader, read_json
 from shardbench.store.folder import RunFolder, Trial
 
 CASE = {"model": "gpt2-tiny", "precision": "bf16", "activation_checkpointing": False, "repeats": 1, "threads": 1}
+LAUNCHES = {
+    "under torchrun": "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}",
+    "forked as ours are": "",
+}
 
 
-def family_of(process: subprocess.Popen[str]) -> list[psutil.Process]:
-    root = psutil.Process(process.pid)
-    return [root, *root.children(recursive=True)]
+@dataclass(frozen=True)
+class Race:
+    step_s: float
+    ratios: dict[str, float]  # to the bare loop's, by its launch
+    monitors_s: float
+    controller_frac: float  # of a core, with W&B and every other process that is no rank
 
 
-def signal_all(family: list[psutil.Process], number: signal.Signals) -> None:
-    for each in family:
+def _start(command: list[Any], log: Path, closing: contextlib.ExitStack, **options: Any) -> psutil.Popen:
+    job = psutil.Popen(command, stdout=closing.enter_context(log.open("w")), stderr=subprocess.STDOUT, **options)
+
+    @closing.callback
+    def end() -> None:
+        """Or an interrupted race would leave stopped ranks."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            each.send_signal(number)
+            for each in (*job.children(recursive=True), job):
+                each.kill()
+
+    return job
 
 
-def pin(ranks: list[psutil.Process]) -> None:
-    """A shared machine's cores differ in speed, so both sides' ranks get the same ones."""
-    for rank, core in zip(ranks, sorted(os.sched_getaffinity(0), reverse=True), strict=False):
-        for thread in rank.threads():
-            os.sched_setaffinity(thread.id, {core})
+def _wait_a_moment(job: psutil.Popen, log: Path) -> None:
+    if job.poll() is not None:
+        raise SystemExit(f"{job.args} did not train:\n{log.read_text()}")
+    time.sleep(0.05)
 
 
-def start_bare(trial: Trial, scratch: Path) -> subprocess.Popen[str]:
+def start_ours(case: dict[str, Any], out: Path, closing: contextlib.ExitStack) -> tuple[psutil.Popen, Runner]:
+    settings = (f"{key}={value}" for key, value in (case | {"stall_timeout_s": 600}).items())
+    job = _start([sys.executable, "-m", "shardbench", *settings, f"--out={out}"], out.with_suffix(".log"), closing)
+    while not any('"built"' in path.read_text() for path in out.glob("trials/*/1/rank0.jsonl")):
+        _wait_a_moment(job, out.with_suffix(".log"))
+    started = (RecordReader(path).read()[0] for path in sorted(out.glob("trials/*/1/rank*.jsonl")))
+    runner = Runner([psutil.Process(record["pid"]) for record in started])
+    runner.send(signal.SIGSTOP)
+    return job, runner
+
+
+def start_bare(trial: Trial, launch: str, folder: Path, closing: contextlib.ExitStack) -> psutil.Popen:
+    folder.mkdir()
     settings = trial.case.settings
     python = python_for(settings.env, Console(stderr=True))
-    torchrun = [str(python), "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-    script = [f"--nproc-per-node={settings.world_size}", str(Path(__file__).with_name("bare_loop.py"))]
-    variables = worker_variables(python, settings, scratch) | {"GLOO_SOCKET_IFNAME": "lo"}
-    command = [*torchrun, *script, str(trial.files.spec)]
-    bare = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    said = list(itertools.takewhile(lambda line: "training" not in line.split(), bare.stdout or []))
-    if bare.poll():
-        raise SystemExit("".join(said))
-    return bare
+    script = [Path(__file__).with_name("bare_loop.py"), trial.files.spec, folder]
+    variables = worker_variables(python, settings, folder.parent) | {"GLOO_SOCKET_IFNAME": "lo"}
+    command = [python, *launch.format(ranks=settings.world_size).split(), *script]
+    return _start(command, folder / "log", closing, env=variables)
 
 
-def by_turn(steps: list[list[float]], turns: list[float]) -> dict[int, float]:
-    """The median step of each turn, from each step's seconds and its end. One that was stopped is left out."""
-    found: dict[int, list[float]] = {}
-    for seconds, ended in steps:
-        if (turn := bisect.bisect(turns, ended)) == bisect.bisect(turns, ended - seconds) < len(turns):
-            found.setdefault(turn, []).append(seconds)
-    return {turn: statistics.median(times) for turn, times in found.items()}
+def _when_stopped(job: psutil.Popen, ranks: int, log: Path) -> Runner:
+    while len(stopped := [each for each in job.children() if each.status() == psutil.STATUS_STOPPED]) < ranks:
+        _wait_a_moment(job, log)
+    return Runner(stopped)
 
 
-def race(case: dict[str, Any], out: Path, scratch: Path, turn_s: float) -> tuple[float, float, Trial]:
-    """Our step, and its ratio to the bare loop's. Ours is a whole `shardbench run`, with its controller and W&B.
+def _our_steps(records: list[dict[str, Any]]) -> list[tuple[float, float]]:
+    """A step's record is dated after its monitors, whose time is in the next."""
+    ends = [(step, step["time"] - later["last_probes_s"]) for step, later in itertools.pairwise(records)]
+    return [(end - step["time/step_s"], end) for step, end in ends]
 
-    A shared machine's speed jumps by tens of percent within a second. So each is stopped in turn, and a turn is held
-    only against those beside it.
-    """
-    command = [sys.executable, "-m", "shardbench", *(f"{key}={value}" for key, value in case.items()), f"--out={out}"]
-    ours = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True)
-    while not any('"built"' in path.read_text() for path in out.glob("trials/*/1/rank0.jsonl")):
-        if ours.poll() is not None:
-            raise SystemExit(f"{command} did not train")
-        time.sleep(0.05)
-    families = {ours: family_of(ours)}
-    signal_all(families[ours], signal.SIGSTOP)
-    folder = RunFolder(out)
-    bare = start_bare(trial := folder.trial(folder.cases[0], 0), scratch)
-    started = (RecordReader(trial.files.records(rank)).read()[0] for rank in range(case["world_size"]))
-    pin([psutil.Process(record["pid"]) for record in started])
-    pin(psutil.Process(bare.pid).children())
-    families[bare], turns = family_of(bare), []
-    for waiting, running in itertools.cycle([(ours, bare), (bare, ours)]):
-        signal_all(families[waiting], signal.SIGSTOP)
-        turns.append(time.time())
-        signal_all(families[running], signal.SIGCONT)
-        if running.poll() is not None:
-            signal_all(families[waiting], signal.SIGCONT)
-            break
-        time.sleep(turn_s)
-    ours.wait()
-    if "steps=" not in (said := bare.communicate()[0]):
-        raise SystemExit(f"The bare loop failed:\n{said}")
-    theirs = by_turn(json.loads(said.partition("steps=")[2].splitlines()[0]), turns)
-    trial = folder.trial(folder.cases[0], 0)
-    ranks = zip(*([by_name(step) for step in rank.step if step["timed"]] for rank in trial.ranks), strict=True)
-    own = by_turn([[max(rank[key] for rank in step) for key in ("time/step_s", "time")] for step in ranks], turns)
-    pairs = [(own[turn], theirs[beside]) for turn in own for beside in (turn - 1, turn + 1) if beside in theirs]
-    if len(pairs) < len(turns) / 2:
-        raise SystemExit(f"{len(turns)} turns gave only {len(pairs)} pairs of whole steps. Give a longer --turn.")
-    return statistics.median(own.values()), statistics.median(a / b for a, b in pairs), trial
+
+def race(case: dict[str, Any], scratch: Path, turn_s: float) -> Race:
+    """Ours is a whole `shardbench run`. Only ranks are stopped, so its controller's cost falls on all alike."""
+    link_package(scratch)
+    ranks, folders = case["world_size"], {name: scratch / f"bare-{place}" for place, name in enumerate(LAUNCHES)}
+    with contextlib.ExitStack() as closing:
+        job, ours = start_ours(case, scratch / "ours", closing)
+        run = RunFolder(scratch / "ours")
+        trial = run.trial(run.cases[0], 0)
+        jobs = {name: start_bare(trial, LAUNCHES[name], folders[name], closing) for name in folders}
+        bare = {name: _when_stopped(jobs[name], ranks, folders[name] / "log") for name in folders}
+        for runner in (ours, *bare.values()):
+            runner.pin()
+
+        def cpu_seconds() -> dict[int, float]:
+            others = (each for each in (job, *job.children(recursive=True)) if each not in ours.ranks)
+            return {each.pid: sum(each.cpu_times()[:2]) for each in others}
+
+        def is_over() -> bool:
+            if any(each.poll() for each in (job, *jobs.values())):
+                raise SystemExit("".join(log.read_text() for log in (*scratch.glob("*.log"), *scratch.glob("*/log"))))
+            return any((folder / "rank0.json").exists() for folder in folders.values())
+
+        before = cpu_seconds()
+        take_turns([ours, *bare.values()], turn_s, is_over)
+        used_s = sum(seconds - before.get(pid, 0) for pid, seconds in cpu_seconds().items())
+        controller_frac = used_s / (ours.switches[-1] - ours.switches[0])
+        for each in (job, *jobs.values()):
+            each.wait()
+
+    records = [[by_name(step) for step in rank.step if step["timed"]] for rank in run.trial(run.cases[0], 0).ranks]
+    steps, ratios = Steps.of(ours, list(map(_our_steps, records)), np.max), {}
+    for name, runner in bare.items():
+        # With no barrier, one rank's delay is the other's in the next step. Taking the slowest would count it twice.
+        theirs = Steps.of(runner, [read_json(folders[name] / f"rank{rank}.json") for rank in range(ranks)], np.mean)
+        ratios[name] = steps.over(theirs)
+    monitors_s = statistics.median(step["last_probes_s"] for rank in records for step in rank)
+    return Race(statistics.median(steps.seconds), ratios, monitors_s, controller_frac)
 
 
 def steps(engine: str, ranks: int, options: argparse.Namespace, scratch: Path) -> None:
     case = CASE | {"engine": engine, "model": options.model, "steps": options.steps, "warmup_steps": 5}
     case |= {"world_size": ranks}
-    races = [race(case, scratch / f"{engine}-{ranks}-{n}", scratch, options.turn) for n in range(options.pairs)]
-    steps_s, ratios, ran = zip(*races, strict=True)
-    low, high = mean_interval(list(ratios)) or (math.nan, math.nan)
-    records = [step for trial in ran for rank in trial.ranks for step in rank.step if step["timed"]]
-    probes_s = [by_name(step)["last_probes_s"] for step in records]
-    print(f"{engine}, world_size={ranks}: {1000 * statistics.median(steps_s):.1f} ms,", end=" ")
-    print(f"{statistics.geometric_mean(ratios) - 1:+.1%} over the bare loop's", end=" ")
-    print(f"(95% interval {low - 1:+.1%} to {high - 1:+.1%}, {len(races)} pairs).", end=" ")
-    print(f"Monitors: {1000 * statistics.median(probes_s):.2f} ms a step and rank, at the median.", flush=True)
+    races = [race(case, Path(tempfile.mkdtemp(dir=scratch)), options.turn) for _ in range(options.pairs)]
+    print(f"{engine}, world_size={ranks}: {1000 * statistics.median(each.step_s for each in races):.1f} ms a step.")
+    for name in LAUNCHES:
+        ratios = [each.ratios[name] for each in races]
+        low, high = mean_interval(ratios) or (math.nan, math.nan)
+        print(f"  {statistics.geometric_mean(ratios) - 1:+.2%} over a bare loop's {name}", end=" ")
+        print(f"(95% interval {low - 1:+.2%} to {high - 1:+.2%}, {len(races)} pairs).")
+    print(f"  Monitors: {1000 * statistics.median(each.monitors_s for each in races):.2f} ms a step and rank.", end=" ")
+    print(f"Controller: {statistics.fmean(each.controller_frac for each in races):.1%} of a core.", flush=True)
 
 
 def trials(model: str, scratch: Path) -> None:
@@ -146,13 +167,12 @@ def main() -> None:
     parser.add_argument("--model", default="gpt2-tiny", help="a GPT-2 preset")
     parser.add_argument("--engines", nargs="+", choices=("fsdp", "gemini"), default=("fsdp", "gemini"))
     parser.add_argument("--ranks", nargs="+", type=int, default=(1, 2))
-    parser.add_argument("--pairs", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--turn", type=float, default=0.2, help="in seconds. It must hold two steps")
+    parser.add_argument("--pairs", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--turn", type=float, default=0.015, help="in seconds. A GPU runs on, so give it many steps")
     options, machine = parser.parse_args(), survey()
     print(f"Measured on {machine.cores} cores of {machine.processor}, with {len(machine.gpus)} GPUs.", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        link_package(Path(scratch))
         for ranks, engine in itertools.product(options.ranks, options.engines):
             steps(engine, ranks, options, Path(scratch))
         trials(options.model, Path(scratch))
