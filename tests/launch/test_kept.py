@@ -27,7 +27,7 @@ class Launches:
         self.package = folder / "env" / "lib" / "python3.11" / "site-packages" / "torch-2.5.1.dist-info"
         self.package.mkdir(parents=True)
 
-    def was_kept(self, spec=SPEC, record=FINISHED, status=0):
+    def was_kept(self, spec=SPEC, record=FINISHED, status=0, meanwhile=lambda: None):
         self.count += 1
         (trial := self.folder / str(self.count)).mkdir()
 
@@ -37,6 +37,7 @@ class Launches:
             return Job(lambda seconds: status, lambda: None, lambda: None, "fork")
 
         job = kept.kept_job(self.python, "train", spec, trial, start)
+        meanwhile()
         job.end()
         assert json.loads((trial / "rank0.jsonl").read_text()) == record
         return job.start_method == "kept"
@@ -61,6 +62,12 @@ def launches(tmp_path, monkeypatch):
 )
 def test_only_an_answer_is_kept(launches, record, status, expected):
     assert [launches.was_kept(SPEC, record, status) for _ in range(2)] == [False, expected]
+
+
+def test_two_runs_that_predict_the_same_at_once_leave_one_whole_entry(launches):
+    assert not launches.was_kept(meanwhile=launches.was_kept)
+    assert launches.was_kept()
+    assert len(list((cache_dir() / "predictions").iterdir())) == 1
 
 
 def test_another_price_is_the_same_prediction(launches):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from shardbench.schema.environments import ENVIRONMENTS
-from support.harness import marked, run_cli
+from support.harness import marked, run_cli, run_script
 
 BASE = {
     "device": "virtual:a100-80gb",
@@ -71,3 +71,9 @@ def test_steps_that_take_turns_are_copied_in_turn(real_python, tmp_path):
     split, share = case["memory_split_bytes"], case["effective"]["parameters"] / 4
     assert 6 * share <= split["parameters"] < 6.5 * share
     assert sum(holder["bytes"] for holder in case["peak_holders"]) == case["peak_allocated_bytes"]
+
+
+@pytest.mark.all
+def test_dtensor_is_asked_about_each_shape_once_unless_a_tensor_must_move(python_of):
+    facts = run_script(python_of("nightly"), "distinct_shardings.py")
+    assert facts == {"in place": {"asked": [2], "same": True}, "one must move": {"asked": [3, 6], "same": True}}
