@@ -102,6 +102,15 @@ def test_our_loops_holders_add_up_to_each_part_of_its_split(default_run):
     assert "step_memory" not in json.dumps(default_run.summary)
 
 
+def test_a_steps_chart_has_geminis_shards_as_parameters_throughout(default_run):
+    gemini = [case for case in default_run.summary["cases"] if case["settings"]["engine"] == "gemini"]
+    assert gemini
+    for case in gemini:
+        lines = (default_run.folder / "trials" / case["id"] / "1" / "rank0.jsonl").read_text().splitlines()
+        (inspected,) = (record for record in map(json.loads, lines) if record["event"] == "inspected")
+        assert min(inspected["step_memory"]["parts"]["parameters"]) == inspected["at_peak"]["parameter_bytes"]
+
+
 @ALL
 def test_what_a_change_would_save_is_what_it_does_save(real_python, tmp_path):
     job = {"model": "gpt2", "engine": "fsdp", "device": "virtual:a100-40gb", "world_size": 4, "batch_size": 8}

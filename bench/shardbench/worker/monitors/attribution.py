@@ -130,9 +130,14 @@ class Attribution:
             temporary_bytes=sizes["activations"],
         )
 
-    def step_memory(self) -> StepMemory:
+    def step_memory(self, parameter_bytes: int = 0) -> StepMemory:
+        """`parameter_bytes` are held between steps. Gemini replaces its shards, so only the last are known as such."""
         moments = sorted(self._followed.moments, key=lambda moment: moment.time)
         sizes = list(map(self._by_part, moments))
+        for each in sizes:
+            shards = min(max(0, parameter_bytes - each["parameters"]), each["gathered"])
+            each["parameters"] += shards
+            each["gathered"] -= shards
         return StepMemory(
             times=[moment.time for moment in moments],
             parts={part: [each[part] for each in sizes] for part in HELD_PARTS},

@@ -112,7 +112,7 @@ class MemoryProfiler:
         self._files = list({file for stack in {block.stack for block in peak.sizes} for file, _, _ in stack})
         at_peak = self.tensors.at_peak(*between_steps) if self.tensors and between_steps else None
         fields: dict[str, Any] = {"at_peak": at_peak or known.at_peak(between_steps), "holders": known.holders(peak)}
-        fields["step_memory"] = known.step_memory()
+        fields["step_memory"] = known.step_memory(between_steps[0] if between_steps else 0)
         if self._setup and self._setup.peak.total > peak.total:
             built = Attribution(self._setup, AllocatorHistory.key, models, parameters, [])
             fields["setup_holders"] = built.holders(self._setup.peak, building=True)
