@@ -17,6 +17,7 @@ STEP = {
     "memory/peak_reserved_bytes": 20 * GIB,
     "memory/alloc_retries": 0,
 }
+LAUNCH = {"status": "ok", "launch": "fork", "wall_s": 1, "process_peak_bytes": 1}
 NEW_OOM = "Tried to allocate 6.00 GiB. 60 GiB is allocated by PyTorch, and {} is reserved by PyTorch but unallocated."
 OLD_OOM = "Tried to allocate 6.12 GiB (GPU 0; {} GiB already allocated; 72.40 GiB reserved in total by PyTorch)"
 
@@ -101,9 +102,8 @@ def test_what_is_ordinary_raises_none(evidence):
     ],
 )
 def test_noise_in_one_launch_is_no_finding_and_half_the_speed_is(times, unsettled, expected):
-    launch = {"status": "ok", "launch": "fork", "wall_s": 1, "process_peak_bytes": 1}
     trials = [
-        TrialResult(**launch, repeat=repeat, step_time_s=seconds, findings=[{"code": "unsettled"}] * has)
+        TrialResult(**LAUNCH, repeat=repeat, step_time_s=seconds, findings=[{"code": "unsettled"}] * has)
         for repeat, (seconds, has) in enumerate(zip(times, unsettled, strict=True), 1)
     ]
     assert [finding["code"] for finding in over_launches(trials, Settings(device="cpu", precision="bf16"))] == expected
@@ -114,3 +114,16 @@ def test_a_prediction_whose_range_passes_the_room_on_the_card_is_near_the_limit(
     two_outside = {"gpu/memory_used_bytes": [22 * GIB] * 7, "memory/reserved_bytes": [20 * GIB] * 7}
     card, interval = {"device_memory_bytes": 40 * GIB}, (33 * GIB, most_gib * GIB)
     assert codes(two_outside, hardware=card, peak_reserved_bytes_interval=interval) == expected
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [({"cpu_tuning": "SCHED_BATCH"}, []), ({"cpu_tuning": "SCHED_BATCH", "threads": 2}, ["launches_differ"])],
+)
+def test_a_run_that_began_before_ranks_were_tuned_can_be_resumed(later, expected):
+    began = {"device_name": "EPYC", "threads": 1}
+    trials = [
+        TrialResult(**LAUNCH, repeat=repeat, step_time_s=1.0, hardware=hardware)
+        for repeat, hardware in enumerate([began, began | later], 1)
+    ]
+    assert [each["code"] for each in over_launches(trials, Settings(device="cpu", precision="bf16"))] == expected

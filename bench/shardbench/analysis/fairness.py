@@ -32,6 +32,7 @@ def observed_work(case: OkCase) -> dict[Observed, object]:
         "positions_per_step": case.positions_per_s and round(case.positions_per_s * case.step_time_s),
         "skipped_steps": len(case.losses) - case.optimizer_steps,
         "hardware": case.hardware.get("device_name"),
+        # No release has tuned its ranks without recording it.
         "cpu_tuning": case.hardware.get("cpu_tuning", "none") if case.settings.device == "cpu" else None,
         "source": case.source,
         "cost_model": case.effective.get("cost_model", 1) if case.source == "predicted" else None,

@@ -72,8 +72,9 @@ def _drift(trials: Sequence[OkTrial], settings: Settings) -> Found:
 def _unlike(trials: Sequence[Result], settings: Settings) -> Found:
     """A case's speed is a mean over its trials, so all must have done the same work. A script need not be seeded."""
     first = trials[0]
+    untuned = {"cpu_tuning": None}  # which changes no work, and which a run that is resumed may not have begun with
     alike: dict[str, Callable[[Result], bool]] = {
-        "hardware": lambda trial: trial.hardware == first.hardware,
+        "hardware": lambda trial: {**trial.hardware, **untuned} == {**first.hardware, **untuned},
         "losses": lambda trial: bool(settings.command) or not parted_losses(first, trial, settings.precision),
         "optimizer_kernel": lambda t: t.effective.get("optimizer_kernel") == first.effective.get("optimizer_kernel"),
         "optimizer_steps": lambda trial: bool(settings.command) or trial.optimizer_steps == first.optimizer_steps,
