@@ -25,9 +25,14 @@ _BETWEEN_BURSTS_S = 5
 
 def import_wandb(settings: WandbSettings) -> None:
     """Ahead of time, while there is a worker to wait for. Whatever is wrong with it is said once logging begins."""
-    if wandb_runs.asked_mode(settings) != "disabled":
+
+    def quietly() -> None:
         with contextlib.suppress(Exception):
             importlib.import_module("wandb")
+
+    if wandb_runs.asked_mode(settings) != "disabled":
+        (thread := threading.Thread(target=quietly, daemon=True)).start()
+        thread.join(_IMPORT_S)
 
 
 class LiveWandb:
@@ -43,7 +48,7 @@ class LiveWandb:
         self._next_burst = 0.0
         if self._active:
             threading.Thread(target=self._work, daemon=True).start()
-            self._wait(_IMPORT_S)  # importing wandb takes a core for a second or two
+            self._wait(_IMPORT_S)  # starting W&B takes a core for a moment
 
     def follow(self, trial: Trial) -> None:
         """Rows go in bursts, which leaves most steps, and so their median, undisturbed where ranks fill every core.
