@@ -111,6 +111,8 @@ def test_it_trains_and_makes_up_no_loss(predicted, env, name):
     step = case["trial"].ranks[0].step[-1]
     assert step["time/compute_s"] < step["time/kernels_s"] < step["time/step_s"]
     assert not [patch for patch in case["effective"]["patches"] if patch.startswith("cpu_")]
+    if (env, name) == ("nightly", "fsdp2"):
+        assert "virtual_distinct_shardings" in case["effective"]["patches"]
     assert json.loads(case["trial"].files.outcome.read_text())["exit"] == 0
 
 

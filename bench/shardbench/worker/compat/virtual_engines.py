@@ -85,7 +85,7 @@ def virtual_distinct_shardings() -> None:
     propagate = rules.propagate_op_sharding_non_cached
 
     def of_the_distinct(propagator: Any, schema: Any) -> Any:
-        if not schema.op.name().startswith("aten::_fused_adam") or schema.op._schema.returns:
+        if not schema.op.name().startswith("aten::_fused_adam") or schema.op._schema.returns:  # each needs a spec
             return propagate(propagator, schema)
         lists = [each for each in schema.args_schema if each]  # weights, gradients, moments and steps
         places = {specs: place for place, specs in enumerate(zip(*lists, strict=True))}.values()
