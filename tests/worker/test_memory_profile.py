@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from shardbench.report.holders import holder_lines
+from shardbench.store.folder import RunFolder
 from support.harness import ROOT, TESTS, marked, run_cli
 
 SCRIPT = TESTS / "worker" / "scripts" / "profiled.py"
@@ -103,11 +104,11 @@ def test_our_loops_holders_add_up_to_each_part_of_its_split(default_run):
 
 
 def test_a_steps_chart_has_geminis_shards_as_parameters_throughout(default_run):
-    gemini = [case for case in default_run.summary["cases"] if case["settings"]["engine"] == "gemini"]
+    folder = RunFolder(default_run.folder)
+    gemini = [case for case in folder.cases if case.settings.engine == "gemini"]
     assert gemini
     for case in gemini:
-        lines = (default_run.folder / "trials" / case["id"] / "1" / "rank0.jsonl").read_text().splitlines()
-        (inspected,) = (record for record in map(json.loads, lines) if record["event"] == "inspected")
+        (inspected,) = folder.trial(case, 0).ranks[0].inspected
         assert min(inspected["step_memory"]["parts"]["parameters"]) == inspected["at_peak"]["parameter_bytes"]
 
 
