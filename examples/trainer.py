@@ -13,6 +13,7 @@ training, args = parser.parse_args_into_dataclasses()
 
 config = config_of(args.model, use_cache=False)
 model = AutoModelForCausalLM.from_config(config, torch_dtype=getattr(torch, args.weights))
-trainer = Trainer(model, training, train_dataset=RandomTokens(config.vocab_size, args.seq_len))
+samples = RandomTokens(config.vocab_size, args.seq_len)
+trainer = Trainer(model, training, train_dataset=samples, eval_dataset=torch.utils.data.Subset(samples, range(2048)))
 trainer.train()
 trainer.save_model()

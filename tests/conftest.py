@@ -16,7 +16,7 @@ os.environ.setdefault(
     "SHARDBENCH_NIGHTLY_TORCH", "2.16.0"
 )  # a release, so that a test's result does not change overnight
 os.environ["SHARDBENCH_KEEP_PREDICTIONS"] = "0"  # so that a test runs what it checks
-for _name in [name for name in os.environ if name.startswith("SLURM_")]:
+for _name in [name for name in os.environ if name.startswith("SLURM_") or name.endswith("_ALLOC_CONF")]:
     del os.environ[_name]
 
 

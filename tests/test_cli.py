@@ -12,7 +12,7 @@ def test_the_default_run_ends_with_four_ok_rows(default_run):
     rows = [line.split() for line in default_run.stdout.splitlines() if line.rstrip().endswith(" ok")]
     assert [row[:2] for row in rows] == [[m, e] for m in ("gpt2-tiny", "t5-tiny") for e in ("fsdp", "gemini")]
     assert "Measured on 2 CPU ranks" in default_run.stdout
-    assert "gemini ran with torch's AdamW" in default_run.stdout
+    assert "gemini ran with torch's AdamW" in (default_run.folder / "report.html").read_text().replace("&#39;", "'")
     of_the_machine = {"host_busy", "unsettled", "rank_lags"}  # which other tests share, and one launch cannot rule out
     assert {finding["code"] for case in default_run.summary["cases"] for finding in case["findings"]} <= of_the_machine
 
@@ -25,6 +25,8 @@ def test_the_default_run_is_fair_and_leaves_nothing_unresolved(default_run):
             *("global_batch_size", "price_per_gpu_hour", "train_tokens", "reduce_dtype"),
             "optimizer_kernel",
             "launch",
+            "whole_job",
+            "host_memory",
             "max_repeats",
             "stall_timeout_s",
             "encoding",
@@ -40,7 +42,7 @@ def test_the_default_run_is_fair_and_leaves_nothing_unresolved(default_run):
     patches = default_run.case(model="t5-tiny", engine="gemini")["effective"]["patches"]
     assert {"cpu_gemini_tiers", "colossalai_shallow_stack"} <= {*patches}
     tuning = default_run.case(model="t5-tiny", engine="fsdp")["hardware"]["cpu_tuning"]
-    assert tuning == "SCHED_BATCH and malloc thresholds"
+    assert tuning == "SCHED_BATCH"
 
 
 def test_phases_add_up_to_the_step(default_run):
@@ -115,7 +117,7 @@ def test_a_stack_inspection_in_a_rank_sees_none_of_our_launch():
     """ColossalAI makes one in every step, and pays for each frame."""
     program = """
 import inspect
-from shardbench.worker.compat.shallow_stack import colossalai_shallow_stack
+from shardbench.worker.patches.colossalai_stack import colossalai_shallow_stack
 def logger(): print([(frame.function, frame.lineno) for frame in inspect.stack()])
 def train_step(): logger()
 def rank(): colossalai_shallow_stack(); train_step()

@@ -9,7 +9,7 @@ from shardbench.config.old_names import OLD_NAMES
 from shardbench.store.folder import RunFolder
 from support.harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def page(name):

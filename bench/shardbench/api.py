@@ -12,7 +12,7 @@ from shardbench.app.run import Destination, run_sweep
 from shardbench.config.sources import find_config, has_command
 from shardbench.config.sweep import load_sweep
 from shardbench.report.console import make_console
-from shardbench.report.tables import tables
+from shardbench.report.content.tables import tables
 from shardbench.schema.errors import BadInput
 from shardbench.schema.json_files import plain
 from shardbench.schema.results import Summary
@@ -27,17 +27,15 @@ class Run:
     folder: Path
     summary: Record
     """As summary.json."""
-    _typed: Summary | None = field(default=None, compare=False)
+    _typed: Summary = field(compare=False)
 
     def __repr__(self) -> str:
         return f"<Run of {len(self.summary['cases'])} cases in {self.folder}>"
 
     def rows(self) -> list[Record]:
         """A flat row for each case, with its figures and every setting."""
-        with reading(self.folder):
-            summary = self._typed or load_summary(self.folder)
-            found = zip(tables(summary)["cases"], summary.cases, strict=True)
-            return [{"id": case.id, **row, **case.settings.flat()} for row, case in found]
+        found = zip(tables(self._typed)["cases"], self._typed.cases, strict=True)
+        return [{"id": case.id, **row, **case.settings.flat()} for row, case in found]
 
     def steps(self) -> list[Record]:
         """A flat row for each step of each launch, with the metrics of docs/metrics.md."""

@@ -6,3 +6,7 @@
 
 class CannotPredict(Exception):
     """The program does something that the virtual GPU cannot follow, or this machine cannot run it."""
+
+
+tool_packages = {__name__}
+"""The packages whose code measures the program and is no part of it. A tool that is built on this one adds its own."""

@@ -2,6 +2,7 @@
 # loss and one checkpointing method. FSDP runs on both of the study's stacks.
 device: virtual:a100-80gb  # device=cuda runs it on two real GPUs
 world_size: 2
+alloc_conf: default
 precision: fp16
 dropout: 0.1
 attention: eager

@@ -2,6 +2,7 @@
 # It is faithful to that study's quirks, and so is not a fair run: see fair.yaml and docs/study-2023.md.
 device: virtual:a100-80gb  # device=cuda runs it on two real GPUs
 world_size: 2
+alloc_conf: default
 precision: fp16
 dropout: 0.1
 attention: eager

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pyarrow import parquet
 
-from shardbench.analysis.validation import spread_of
-from virtual_gpu import collectives
-from virtual_gpu.cards import Card, virtual_cards
-from virtual_gpu.collectives import Pattern
-from virtual_gpu.cost_model import KERNEL_S, CostModel, Operand, dense
-from virtual_gpu.topology import Group
+from shardbench.accuracy.scoring import spread_of
+from virtual_gpu.costs import collectives
+from virtual_gpu.costs.cards import Card, virtual_cards
+from virtual_gpu.costs.collectives import Pattern
+from virtual_gpu.costs.cost_model import KERNEL_S, CostModel, Operand, dense
+from virtual_gpu.costs.topology import Group
 
 # Our name for a card, then theirs, and the releases of sglang and NCCL that it was timed with.
 TABLES = {
@@ -29,7 +29,7 @@ HALF = Operand((), (), "bfloat16", 2)
 LEAST_SIDE, LEAST_BYTES = 512, 2**20  # below these lies inference, and next to none of a training step
 
 
-def product_errors(card: Card, table: Path) -> list[float]:
+def matmul_errors(card: Card, table: Path) -> list[float]:
     model, errors = CostModel(card), []
     for row in parquet.read_table(table).to_pylist():
         m, n, k = row["m"], row["n"], row["k"]
@@ -56,7 +56,7 @@ def main() -> None:
     for name, (theirs, sglang, nccl) in TABLES.items():
         card, folder = virtual_cards()[name], data / theirs
         table = folder / "gemm" / "sglang" / sglang / "gemm_perf.parquet"
-        products = (product_errors(each, table) for each in (card, replace(card, sustained_frac=1)))
+        products = (matmul_errors(each, table) for each in (card, replace(card, sustained_frac=1)))
         messages = collective_errors(card, folder / "comm" / "nccl" / nccl / "nccl_perf.parquet")
         cells = (
             f"{each.median:.0%} of {each.cases:,} ({each.bias:+.0%})" for each in map(spread_of, (*products, messages))

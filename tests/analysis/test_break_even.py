@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from shardbench.analysis.break_even import break_even, findings
-from shardbench.report.break_even import sentences
+from shardbench.report.content.break_even import break_even_section
 from shardbench.schema.records import Holder
 from shardbench.schema.results import MemorySplit
 
@@ -62,13 +62,16 @@ def test_a_gain_that_is_lost_again_is_no_turning_point(pair):
     cases = [*pair(128, (100, 40), (120, 30)), *pair(256, (100, 80), (90, 90))]
     (entry,) = break_even(cases)
     assert (entry.saves_memory_from, entry.faster_from, entry.needed_from) == (None, None, None)
-    said = sentences(entry, {case.id: case for case in cases})[0]
+    said = break_even_section(entry, {case.id: case for case in cases}).sentences[0]
     assert said.count("at some lengths") == 2 and "no length" not in said
 
 
 def test_speeds_that_were_never_compared_are_not_called_slower(pair):
     cases = pair(2048, (None, 0), (90, 410))
-    assert "no length at which both fit" in sentences(break_even(cases)[0], {case.id: case for case in cases})[0]
+    assert (
+        "no length at which both fit"
+        in break_even_section(break_even(cases)[0], {case.id: case for case in cases}).sentences[0]
+    )
 
 
 @pytest.mark.parametrize(("split", "flagged"), [((150, 40), False), ((30, 36), True), ((95, 12), False)])
@@ -86,7 +89,7 @@ def test_a_peak_at_another_moment_names_no_module_as_whole(pair):
 
 def test_splitting_and_checkpointing_are_told_apart(pair):
     cases = [*pair(512, (100, 300), (90, 160)), *pair(512, (75, 100), (70, 60), checkpointed=True)]
-    said = sentences(break_even(cases)[1], {case.id: case for case in cases})
+    said = break_even_section(break_even(cases)[1], {case.id: case for case in cases}).sentences
     assert re.search(r"split alone saves 140.*checkpointing alone 200.*both together 240", said[-1])
     assert not any("global batch" in sentence for sentence in said)
 
@@ -94,5 +97,5 @@ def test_splitting_and_checkpointing_are_told_apart(pair):
 def test_an_unequal_global_batch_is_said(pair):
     unsplit, split = pair(512, (100, 300), (90, 160))
     split = replace(split, settings=replace(split.settings, grad_accumulation=1))
-    said = sentences(break_even([unsplit, split])[0], {unsplit.id: unsplit, split.id: split})
+    said = break_even_section(break_even([unsplit, split])[0], {unsplit.id: unsplit, split.id: split}).sentences
     assert "Its global batch is 4, and the unsplit case's 8" in said[1]

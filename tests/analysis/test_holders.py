@@ -7,8 +7,10 @@ import pytest
 
 import shardbench
 from shardbench.analysis import holders
-from shardbench.schema.records import RankRecords, TrialRecords
-from shardbench.schema.results import MemorySplit
+from shardbench.analysis.job_findings import job_findings
+from shardbench.analysis.remedies import remedies_for
+from shardbench.schema.records import RankRecords, StoredCase, TrialRecords
+from shardbench.schema.results import MemorySplit, Result
 from shardbench.schema.settings import Settings
 from support.harness import TESTS
 
@@ -25,7 +27,7 @@ def test_holders_are_fitted_to_the_split_and_the_rest_is_named():
     assert holders.at_peak(record, SPLIT, 2) == [
         holder(250, "activations"),
         holder(100, "parameters"),
-        holder(30, "activations", "(more in step 2 than in the step that was followed)"),
+        holder(30, "activations", "(the peak was higher in step 2, which was not traced)"),
         holder(20, "gathered"),
         holder(20, "activations", "(kernels' workspaces and rounding)"),
     ]
@@ -38,7 +40,7 @@ def test_a_peak_in_setup_has_its_own_holders():
 
 def advice(settings, **savable):
     held = {"holders": [holder(700, "activations"), holder(400, "parameters")], "savable": savable}
-    remedies = holders.remedies(held | {"allocation": holder(100, "activations")}, settings)
+    remedies = remedies_for(held | {"allocation": holder(100, "activations")}, settings)
     return {remedy.change: remedy.saves_bytes for remedy in remedies}
 
 
@@ -70,7 +72,10 @@ def test_a_command_is_advised_in_plain_words(sharded, words):
 def test_a_leak_that_ended_in_a_failure_is_a_finding():
     leak = {"variable": "losses", "kept_at": "train.py:9", "made_at": "train.py:5", "at_least": False}
     failed = RankRecords(failed=[{"leaks": [leak | {"bytes_per_step": 512, "nodes_per_step": 28}]}])
-    (finding,) = holders.leak_findings(TrialRecords(None, 0, [RankRecords(), failed], None))
+    (finding,) = job_findings(
+        Result(status="oom"),
+        TrialRecords(StoredCase("a", Settings(world_size=2), {}, None), 0, [RankRecords(), failed], None),
+    )
     assert finding["code"] == "memory_leak" and finding["message"].startswith("train.py:9 keeps")
     assert "made at train.py:5" in finding["message"] and "512 bytes" in finding["message"]
 

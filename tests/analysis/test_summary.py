@@ -7,18 +7,18 @@ import pytest
 from scipy import stats
 
 from shardbench.analysis.comparisons import compare, comparisons
-from shardbench.analysis.fairness import observed_work, parted_losses
-from shardbench.analysis.regressions import match
+from shardbench.analysis.fairness import mismatched_losses, observed_work
+from shardbench.analysis.regressions import Limits, match
 from shardbench.analysis.statistics import is_open, mean_interval, paired_interval, ratio_interval, verdict_of
 from shardbench.app.results import load_summary
 from shardbench.app.run import in_rounds
-from shardbench.report.verdict import headline
+from shardbench.report.content.answer import headline
 from shardbench.schema.json_files import plain
 from shardbench.schema.records import StoredCase
 from shardbench.schema.results import Difference, Result
 from shardbench.schema.settings import Settings, effect_of
 from support import fake_worker
-from virtual_gpu.cards import peak_tflops
+from virtual_gpu.costs.cards import peak_tflops
 
 
 def test_speed_is_the_slowest_ranks_and_memory_the_worst(fake_run):
@@ -101,14 +101,33 @@ def test_heads_that_leave_the_weights_alone_are_not_the_same_work(rivals):
     assert (pair.faster, pair.differences) == (None, [Difference("model_config.n_head", 48, 4, "unfair")])
 
 
+@pytest.mark.parametrize(
+    ("seen", "fields", "expected"),
+    [
+        ({}, {"losses": [1.0] * 5}, []),
+        ({"passes_per_step": 2}, {}, [("grad_accumulation", "unfair")]),
+        ({"compiled": True}, {}, [("compile", "unfair")]),
+        ({"checkpointing": "4 layers"}, {}, [("checkpointing", "unfair")]),
+        ({"optimizer_kernel": "other"}, {}, [("optimizer_kernel", "disclosed")]),
+        ({}, {"tokens_per_step": 124}, [("tokens_per_step", "disclosed")]),
+        ({}, {"tokens_per_step": 130}, [("tokens_per_step", "unfair")]),
+    ],
+)
+def test_a_command_is_judged_by_what_was_seen_of_it(rivals, seen, fields, expected):
+    ours = varied(rivals[0], "ours", {}, {"checkpointing": "none", "optimizer_kernel": "torch"})
+    script = varied(ours, "script", {"command": "python train.py", "lr": 1}, seen, **fields)
+    assert [(each.key, each.kind) for each in compare(ours, script, ["command"]).differences] == expected
+
+
 CASE_KEYS = [key for key in Settings.from_flat({}).flat() if not key.startswith("fsdp.")]
 
 
 def test_only_these_settings_leave_the_work_alone():
     assert {key for key in CASE_KEYS if not effect_of(key).changes_work} == {
-        "command",  # whose work is observed
+        *("command", "training_arguments"),  # whose work is observed
         *("engine", "env", "steps", "warmup_steps", "repeats", "max_repeats", "timeout_s", "stall_timeout_s"),
-        *("launch", "profile", "train_tokens", "price_per_gpu_hour"),
+        *("whole_job", "whole_job_timeout_s", "skip_steps", "host_memory"),
+        *("launch", "profile", "write_files", "train_tokens", "price_per_gpu_hour"),
         *("memory_snapshot", "memory_snapshot_step", "memory_split"),
     }
 
@@ -128,7 +147,7 @@ def test_no_setting_that_changes_the_work_escapes(rivals, key):
 
 def test_what_a_setting_shows_in_is_something_that_is_compared(rivals):
     compared = {*observed_work(rivals[0]), "loss", "weights_unchanged"}
-    keys = Settings.from_flat({"adapter": "lora"}).flat()
+    keys = Settings.from_flat({"adapter": "lora", "precision": "fp8"}).flat()
     assert {name for key in keys for name in effect_of(key).shows_in} <= compared | keys.keys()
 
 
@@ -198,12 +217,12 @@ def test_a_real_gap_is_found_under_drift():
 
 
 def test_the_allowed_loss_gap_grows_with_the_loss_and_with_how_far_it_has_moved():
-    def parted(first, last, gap):
-        return parted_losses(
+    def mismatch(first, last, gap):
+        return mismatched_losses(
             Result(status="ok", losses=[first, last]), Result(status="ok", losses=[first, last + gap]), "bf16"
         )
 
-    assert [bool(parted(*run)) for run in ((11, 11, 0.04), (11, 4, 0.1), (3, 3, 0.04), (11, 4, 0.15))] == [0, 0, 1, 1]
+    assert [bool(mismatch(*run)) for run in ((11, 11, 0.04), (11, 4, 0.1), (3, 3, 0.04), (11, 4, 0.15))] == [0, 0, 1, 1]
 
 
 def test_settings_that_changed_nothing_leave_a_race_fair(rivals):
@@ -212,7 +231,7 @@ def test_settings_that_changed_nothing_leave_a_race_fair(rivals):
 
 def test_more_reserved_memory_is_a_regression(rivals):
     (each,) = match(*([replace(rivals[0], peak_reserved_bytes=size)] for size in (100, 130)))
-    assert each.regression(0.05) == "30.0% more reserved memory"
+    assert each.regression(Limits(memory_growth=0.05)) == "30.0% more reserved memory"
 
 
 def test_a_cases_interval_is_students_and_one_launch_claims_none():
@@ -246,7 +265,7 @@ def test_the_headline_compares_engines_even_when_the_fastest_case_has_no_rival(f
 
 def test_an_engine_that_a_later_run_lacks_is_missing_and_not_matched_with_another(rivals):
     matches = match(rivals, [rivals[0], replace(rivals[0], id="spare")])
-    assert [each.regression(0.05) for each in matches] == [None, "it is now missing"]
+    assert [each.regression(Limits(0.05, 0.05)) for each in matches] == [None, "it is now missing"]
 
 
 def test_the_interval_is_welchs():

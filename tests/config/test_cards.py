@@ -1,5 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
+from shardbench.accuracy.row_settings import Cells, settings_of
+from shardbench.accuracy.study_2023 import study_runs
 from shardbench.config import cards, resolve
 from shardbench.schema.errors import BadInput
 from shardbench.schema.facts import Machine
@@ -32,7 +36,7 @@ def test_a_user_adds_a_card_by_what_differs(own_cards, load):
         ("a: {like: l40s, tensor_efficiency: 80}", "from 0.01 to 1"),
         ("a: {like: l40s, architecture: 8.0}", "from 50"),
         ("a: {like: l40s, matches: '('}", "not a regular expression"),
-        ("[a]", "must give each card a name"),
+        ("[a]", "must give each GPU model a name"),
     ],
 )
 def test_a_bad_card_is_named_with_its_fault(own_cards, text, words):
@@ -56,6 +60,15 @@ def test_a_card_is_changed_under_its_name_and_a_copy_does_not_pass_for_it(own_ca
     assert cards.device_like("NVIDIA A100-SXM4-80GB") == "virtual:a100-80gb"
 
 
+@pytest.mark.parametrize(
+    ("changes", "has_nvlink"),
+    [("memory_gb_s: 1935", True), ("link_gb_s: 32", False), ("link_gb_s: 56, has_nvlink: true", True)],
+)
+def test_a_cards_own_link_has_the_kind_that_its_rate_suggests_unless_it_is_told(own_cards, changes, has_nvlink):
+    own_cards(f"mine: {{like: a100-80gb, {changes}}}")
+    assert cards.card_of("virtual:mine").has_nvlink is has_nvlink
+
+
 def test_a_mistyped_card_is_named(load):
     with pytest.raises(BadInput, match="Did you mean 'virtual:a100-80gb'"):
         load("device: virtual:a100-80g")
@@ -73,3 +86,22 @@ def test_a_virtual_case_is_resolved_for_its_card_and_launched_once(load, text, e
     settings = case.settings
     assert (settings.model, settings.world_size, settings.nodes, settings.precision) == expected
     assert (settings.repeats, case.refusal) == (1, None)
+
+
+def test_more_ranks_than_a_node_has_gpus_are_refused_with_the_fix(load):
+    (case,) = resolve.for_machine(load("{device: 'virtual:h100-80gb', world_size: 64, nodes: 1}"), LAPTOP)
+    assert "a node of virtual:h100-80gb has 8: use more nodes" in case.refusal
+
+
+@pytest.mark.parametrize("work", ["model=gpt2", "command=python train.py"])
+def test_a_virtual_case_takes_the_exported_alloc_conf_unless_it_has_its_own(load, work):
+    asked = load("device: virtual:l4\nalloc_conf: [auto, default]", work)
+    cases = resolve.for_machine(asked, replace(LAPTOP, alloc_conf="max_split_size_mb:64"))
+    assert [case.settings.alloc_conf for case in cases] == ["max_split_size_mb:64", "default"]
+
+
+def test_real_runs_are_predicted_with_their_own_alloc_conf_whatever_is_exported(tmp_path):
+    row = Cells(model="gpt2", card="l4", gpus="2", engine="fsdp", batch_per_gpu="2", seq_len="64")
+    asked = [settings_of(row, tmp_path), *(run.settings for run in study_runs([]))]
+    exported = replace(LAPTOP, alloc_conf="max_split_size_mb:64")
+    assert resolve.for_machine(asked, exported) == resolve.for_machine(asked, LAPTOP)

@@ -105,7 +105,7 @@ def test_packing_reads_enough_rows_to_fill_its_samples(tmp_path):
         ("a.json", b'[\n{"text": "a"},\n{"text"}]', "line 3 is not valid JSON"),
         ("a.json", b'[{"text": "a"}, 1]', "item 2 is not a JSON object"),
         ("a.jsonl", b'{"messages": [{"speaker": "a"}]}', "'messages' in line 1 has a message"),
-        ("a.jsonl", json.dumps(RECORDS[0]).encode() + b'\n{"messages": "hello"}', "'messages' in line 2 is no list"),
+        ("a.jsonl", json.dumps(RECORDS[0]).encode() + b'\n{"messages": "hello"}', "'messages' in line 2 is not a list"),
         ("a.json", b'[\n"a",\n"b"\n]', "item 1 is not a JSON object"),
         ("a.json", b'{\n"text": "a"\n}', "one JSON object with 0 arrays"),
     ],

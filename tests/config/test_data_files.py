@@ -1,12 +1,12 @@
 import contextlib
 import json
 import random
-import sys
 
 import pytest
 
 from shardbench.config.columns import Row
 from shardbench.config.data_files import read_rows
+from shardbench.config.text_files import SAMPLE_BYTES
 from shardbench.schema.errors import BadInput
 from shardbench.schema.settings import Settings
 from shardbench.schema.spec import WINDOW
@@ -68,21 +68,19 @@ ENGLISH = "The quick brown fox jumps over the lazy dog.\n" * 200
         ("It costs £5", "cp1252"),
         ("5 µm × 3 ½", "cp1252"),  # noqa: RUF001
         ("Rødgrød med fløde på æbleøen.", "cp1252"),
-        ("Perché è così, però più città.", "cp1252"),
-        ("Привет мир, как дела", "cp1251"),
-        ("Příliš žluťoučký kůň úpěl ďábelské ódy.", "cp1250"),
     ],
 )
-def test_one_line_that_is_not_ascii_is_read_as_what_it_is(read, text, encoding, around):
+def test_one_western_line_that_is_not_ascii_is_read_as_what_it_is(read, text, encoding, around):
     assert Row(text, None) in read("a.txt", f"{around}{text}\n{around}".encode(encoding))
 
 
-def test_only_other_encodings_than_utf_8_need_chardet(read, load, monkeypatch):
-    monkeypatch.setitem(sys.modules, "chardet", None)
-    assert read("a.csv", CSV) == PAIRS
-    assert load("# café\nsteps: 4".encode("utf-8-sig"))[0].steps == 4
-    with pytest.raises(BadInput, match=r"study\.yaml: .* chardet is not installed"):
-        load("steps: 4".encode("utf-16"))
+def test_an_encoding_that_is_not_unicode_is_named_with_the_way_to_choose_another(tmp_path):
+    (tmp_path / "a.txt").write_bytes(f"{ENGLISH}Příliš\n".encode("cp1250"))
+    assert "as Windows-1252 (encoding= chooses another)" in str(read_rows(tmp_path / "a.txt", Settings(world_size=2)))
+
+
+def test_utf_8_may_begin_beyond_the_part_that_is_examined(read):
+    assert read("a.txt", "a" * SAMPLE_BYTES + "\né")[1] == Row("é", None)
 
 
 def test_the_encoding_can_be_given(read):

@@ -36,7 +36,7 @@ def test_a_sweep_of_checkpointing_is_of_that_alone():
 def test_accumulation_follows_from_the_global_batch():
     found = resolved("global_batch_size=24 batch_size=2,3,8 world_size=2")
     assert [case.settings.grad_accumulation for case in found[:2]] == [6, 4]
-    assert [case.refusal for case in found[:2]] == [None, None] and "no multiple" in found[2].refusal
+    assert [case.refusal for case in found[:2]] == [None, None] and "not a multiple" in found[2].refusal
 
 
 def test_each_card_has_its_own_price():
@@ -51,7 +51,7 @@ def test_each_card_has_its_own_price():
         ("lora.r=4", "no case has adapter=lora"),
         ("checkpoint_every=2", "no case has activation_checkpointing"),
         ("price_per_gpu_hour=2", "no train_tokens"),
-        ("train_tokens=1B price_per_gpu_hour.h100=2", "no card 'h100'"),
+        ("train_tokens=1B price_per_gpu_hour.h100=2", "no GPU model 'h100'"),
         ("train_tokens=1B price_per_gpu_hour.h200=2", "no case has device=virtual:h200"),
         ("global_batch_size=8 grad_accumulation=2", "only one of them"),
     ],

@@ -21,6 +21,13 @@ def test_target_len_is_held_to_the_positions_of_a_decoder():
     assert refusal(paired, target_len=40) is refusal(CAUSAL, target_len=41) is None
 
 
+def test_packing_is_refused_where_the_rows_would_see_each_other():
+    recurrent, chunked = replace(CAUSAL, packing_obstacle="it is recurrent"), replace(CAUSAL, attention_chunk=8)
+    assert "since it is recurrent: use packing=false" in refusal(recurrent, packing=True)
+    assert "use seq_len=8" in refusal(chunked, packing=True, seq_len=9)
+    assert refusal(recurrent) is refusal(chunked, packing=True) is refusal(chunked, seq_len=9) is None
+
+
 @pytest.mark.parametrize("key", ["layerdrop", "decoder_layerdrop"])
 @pytest.mark.parametrize(("engine", "ranks"), [("fsdp", 2), ("gemini", 1), ("ddp", 1)])
 def test_layerdrop_is_refused_where_an_engine_would_wait_for_a_skipped_layer(key, engine, ranks):

@@ -15,7 +15,7 @@ from shardbench.schema.environments import ENVIRONMENTS, Build
 from shardbench.schema.errors import SetupFailed
 from shardbench.schema.facts import Gpu, Health, Machine, Stack
 from shardbench.schema.settings import Settings
-from virtual_gpu.cards import CARDS
+from virtual_gpu.costs.cards import CARDS
 
 ON_CUDA = Settings(device="cuda", alloc_conf="default")
 CLASH = "ImportError: libcusparse.so.12: undefined symbol: __nvJitLinkComplete_12_4, version libnvJitLink.so.12"
@@ -65,7 +65,7 @@ def test_auto_chooses_by_a_virtual_card_too(resolved, monkeypatch):
         ("{engine: gemini, env: nightly}", 120, "12.8", "has no gemini: use env=cai-cu128"),
         ("env: cai-latest", 80, "11.8", "needs a driver for CUDA 12, and this one is for 11.8: use env=cai"),
         ("engine: gemini", 90, "11.8", "is for 11.8: upgrade the driver"),
-        ("engine: gemini", 130, "14.0", "env=PATH, whose torch suits the card and which has gemini"),
+        ("engine: gemini", 130, "14.0", "env=PATH, whose torch suits the GPU and which has gemini"),
     ],
 )
 def test_a_hopeless_environment_is_refused_before_any_download(resolved, text, architecture, driver, words):
@@ -122,7 +122,7 @@ def test_libraries_come_from_the_shim_then_the_environment_then_the_system(monke
     own = tmp_path / "lib/python3.11/site-packages/nvidia/nvjitlink/lib"
     own.mkdir(parents=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", "/cuda/lib64")
-    monkeypatch.setattr("virtual_gpu.build._compiled", lambda python, cache: "/shim")
+    monkeypatch.setattr("virtual_gpu.native.build._compiled", lambda python, cache: "/shim")
     monkeypatch.setenv("VGPU_FAST_PATH", "0")
     for card, first in ((None, ""), (CARDS["h200"], "/shim:")):
         found = variables.worker_variables(tmp_path / "bin" / "python", ON_CUDA, tmp_path, card)
@@ -151,12 +151,13 @@ def test_a_driver_that_is_too_old_makes_a_case_unsupported(real_python, monkeypa
     old = "int cuInit(int flags) { return 0; } int cuDriverGetVersion(int *version) { *version = 11040; return 0; }"
     system_library(tmp_path, monkeypatch, "libcuda.so.1", old)
     code = """if True:
-        import torch, types, shardbench.worker.rank as rank
+        import torch, types, shardbench.worker.loop.rank as rank
+        from shardbench.worker.failures import classify
         torch.cuda.is_available = lambda: True  # as NVML answers
         try:
             rank._take_device(types.SimpleNamespace(threads=1, device="cuda"))
         except Exception as error:
-            print(rank.classify(error))"""
+            print(classify(error))"""
     variables.link_package(tmp_path)
     given = os.environ | {"PYTHONPATH": str(tmp_path), "LOCAL_RANK": "0"}
     said = subprocess.run([real_python, "-c", code], env=given, capture_output=True, text=True).stdout

@@ -76,7 +76,7 @@ def test_the_other_nodes_files_are_gathered(two_nodes):
 def test_a_timeout_ends_every_node_with_its_stack(two_nodes):
     case = two_nodes.case(seed=1)
     assert case["status"] == "timeout"
-    assert "loop.py" in (two_nodes.folder / "trials" / case["id"] / "1" / "rank1.log").read_text()
+    assert "training.py" in (two_nodes.folder / "trials" / case["id"] / "1" / "rank1.log").read_text()
 
 
 @pytest.mark.all
@@ -141,6 +141,41 @@ def test_a_nodes_step_takes_the_whole_node_and_not_one_tasks_share(tmp_path):
     flags, *variables = (tmp_path / "asked").read_text().splitlines()
     assert flags.startswith("--nodes=1 --ntasks=1 --nodelist=a --whole --overlap")
     assert [line for line in variables if line.startswith("SLURM_")] == ["SLURM_JOB_NODELIST=a"]
+
+
+# As Slurm 22.05 prints them for `--gpus=16`, `--exclusive`, `--gpus-per-task=1` and a job with no GPU.
+@pytest.mark.parametrize(
+    ("details", "flags"),
+    [
+        ("Nodes=a CPU_IDs=0 Mem=0 GRES=gpu:8(IDX:0-7)", ["--gres=gpu:8"]),
+        ("Nodes=a CPU_IDs=0-15 Mem=0 GRES=gpu:a100_80gb:4(IDX:0-3),shard:0", ["--gres=gpu:4"]),
+        ("Nodes=a CPU_IDs=0 Mem=0 GRES=", []),
+    ],
+)
+def test_a_nodes_step_asks_for_every_gpu_that_the_job_holds_there(tmp_path, details, flags):
+    scontrol = f'[ "$2" = job ] && printf "   JOB_GRES=gpu:16\\n     {details}\\n" || echo a'
+    variables = slurm_in(tmp_path / "bin", srun=f'echo "$@" > {tmp_path}/asked', scontrol=scontrol)
+    run_cli(env=variables | {"SLURM_JOB_NODELIST": "a", "SLURM_JOB_ID": "7"}, out=tmp_path / "run")
+    asked = (tmp_path / "asked").read_text().split()
+    assert "--cpu-bind=none" in asked and [flag for flag in asked if "gres" in flag] == flags
+
+
+@pytest.mark.parametrize(("tasks", "seen"), [("2", "2 unset"), ("16", "2 16")])
+def test_a_command_sees_the_whole_job_and_is_not_taken_for_one_of_sruns_tasks(fake_python, tmp_path, tasks, seen):
+    srun = 'while [ "$1" != sh ]; do shift; done; SLURM_NNODES=1 SLURM_NTASKS=1 exec "$@"'
+    job = {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NNODES": "2", "SLURM_JOB_NUM_NODES": "2", "SLURM_NTASKS": tasks}
+    command = "command=sh -c 'echo $SLURM_NNODES ${SLURM_NTASKS-unset}'"
+    variables = slurm_in(tmp_path / "bin", srun=srun, scontrol="echo a b") | job
+    run = run_cli("device=cpu", "wandb.mode=disabled", command, env=variables, out=tmp_path / "run")
+    assert run.summary["cases"][0]["output"] == seen
+
+
+def test_a_commands_srun_is_told_to_end_its_tasks(tmp_path):
+    """Slurm's tasks are not srun's children. It kills them on SIGTERM, and after SIGKILL they run on."""
+    srun = f"trap 'touch {tmp_path}/cancelled; exit' TERM; while sleep 0.1; do :; done"
+    settings = "device=cpu", "wandb.mode=disabled", "write_files=true", "timeout_s=2", "command=srun python train.py"
+    run = run_cli(*settings, env=slurm_in(tmp_path / "bin", srun=srun), out=tmp_path / "run")
+    assert run.summary["cases"][0]["status"] == "timeout" and (tmp_path / "cancelled").exists()
 
 
 def test_the_sbatch_file_asks_for_the_sweep_and_repeats_its_arguments(tmp_path):

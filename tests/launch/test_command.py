@@ -28,6 +28,7 @@ faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 print(faults, file=open("told", "w"))
 """
 SETTINGS = ["device=cpu", "wandb.mode=disabled"]
+WRITING = [*SETTINGS, "write_files=true"]
 
 
 def python(source):
@@ -55,7 +56,7 @@ def test_each_way_to_fail_has_its_status_and_output_and_leaves_nothing(tmp_path)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_controller(tmp_path, number):
     (tmp_path / "stubborn.py").write_text(STUBBORN)
-    controller = start_cli(*SETTINGS, "--", sys.executable, "stubborn.py", cwd=tmp_path, env={"MARK": str(tmp_path)})
+    controller = start_cli(*WRITING, "--", sys.executable, "stubborn.py", cwd=tmp_path, env={"MARK": str(tmp_path)})
     wait_for((tmp_path / "ready").exists)
     controller.send_signal(number)
     controller.communicate(timeout=60)
@@ -69,7 +70,7 @@ def test_a_command_gets_its_words_folder_and_own_sitecustomize(tmp_path):
     )
     words = [sys.executable, "tell.py", "told{batch_size}", "--tag={tag}", *ODD_WORDS]
     theirs = {"SHARDBENCH_USERS_PYTHONPATH": str(tmp_path)}
-    run_cli(*SETTINGS, "batch_size=2,4", "vars.tag=a; b", "--", *words, cwd=tmp_path, env=theirs)
+    run_cli(*WRITING, "batch_size=2,4", "vars.tag=a; b", "--", *words, cwd=tmp_path, env=theirs)
     for name in ("told2", "told4"):
         assert json.loads((tmp_path / name).read_text()) == [[name, "--tag=a; b", *ODD_WORDS], "ran"]
     assert not (tmp_path / "made").exists()
@@ -77,14 +78,14 @@ def test_a_command_gets_its_words_folder_and_own_sitecustomize(tmp_path):
 
 def test_a_command_on_cpu_is_scheduled_as_our_own_ranks_are(tmp_path):
     tell = "import os; print(os.sched_getscheduler(0), file=open('told', 'w'))"
-    run_cli(*SETTINGS, "--", sys.executable, "-c", tell, cwd=tmp_path)
+    run_cli(*WRITING, "--", sys.executable, "-c", tell, cwd=tmp_path)
     assert int((tmp_path / "told").read_text()) == os.SCHED_BATCH
 
 
 def test_a_commands_own_malloc_tuning_stands(tmp_path):
     (tmp_path / "faults.py").write_text(FAULTS_OF_A_SECOND_ALLOCATION)
     tuned = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_MAX_": "0"}
-    run_cli(*SETTINGS, "--", sys.executable, "faults.py", cwd=tmp_path, env=tuned)
+    run_cli(*WRITING, "--", sys.executable, "faults.py", cwd=tmp_path, env=tuned)
     assert int((tmp_path / "told").read_text()) < 40  # of 24,576 pages, or 48 huge ones
 
 
@@ -108,7 +109,7 @@ def test_a_run_is_not_resumed_once_its_commands_config_has_changed(tmp_path):
         (["vars.lr=1"], "is for a command"),
         (["fit", "--", "sh", "train.py"], "its batch_size cannot be searched"),
         (["device=cpu", "fit", "--", "sh", "train.py"], "must come before the settings"),
-        (["plan", "--", "sh", "train.py"], "takes no command"),
+        (["plan", "--", "sh", "train.py"], "CPU ranks have no GPU to fill"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_runs(tmp_path, arguments, message):
@@ -121,7 +122,7 @@ def test_shown_output_leaves_out_our_frames_and_what_a_terminal_would_obey():
     output = (
         "10%\r\x1b[31m20%\x1b[0m\n"
         '[rank0]:   File "train.py", line 3, in <module>\n[rank0]:     model(x)\n'
-        '[rank0]:   File "/a/shardbench/worker/compat/step_hooks.py", line 9, in call\n[rank0]:     call()\n'
+        '[rank0]:   File "/a/shardbench/worker/patches/step_hooks.py", line 9, in call\n[rank0]:     call()\n'
         "[rank0]: ValueError: no\n"
     )
     shown = [

@@ -64,7 +64,7 @@ def test_a_fault_gets_its_status_rank_phase_and_step(sweep, seed):
 @pytest.mark.parametrize("seed", [6, 7])
 def test_a_hang_leaves_every_ranks_stack(sweep, seed):
     logs = sorted((sweep.run.folder / "trials" / sweep.run.case(seed=seed)["id"] / "1").glob("rank*.log"))
-    assert ["loop.py" in log.read_text() for log in logs] == [True, True]
+    assert ["training.py" in log.read_text() for log in logs] == [True, True]
 
 
 def test_the_sweep_goes_on_and_its_trace_opens(sweep):

@@ -126,10 +126,10 @@ def test_predictions_for_an_edited_card_are_not_resumed(run_here, monkeypatch):
         run_here(device="virtual:a100-40gb")
 
 
-def test_too_many_cpu_ranks_are_refused_at_once_and_the_last_line_says_that_nothing_ran(fake, tmp_path):
+def test_too_many_cpu_ranks_are_refused_at_once_and_the_first_line_says_so(fake, tmp_path):
     run = run_cli(*fake, "world_size=50000", out=tmp_path)
     assert (run.code, "CPU ranks, 8 to a core" in run.stdout) == (0, True)
-    assert run.stdout.splitlines()[-1].startswith("No case could run (unsupported)")
+    assert "cannot be run." in run.stdout.splitlines()[0]
     assert run_cli(*fake, "world_size=50000", "--strict", out=tmp_path).code == 1
 
 

@@ -40,3 +40,13 @@ def seconds_until_stalled(steps_s, busy=True, gap_s=1, **settings):
 )
 def test_a_stall_is_noticed_as_soon_as_no_healthy_step_could_be_mistaken_for_one(expected, steps_s, situation):
     assert seconds_until_stalled(steps_s, **situation) == expected
+
+
+def test_a_script_that_awaits_an_idle_optimizer_has_not_stalled():
+    case = StoredCase("a", Settings.from_flat({"device": "cuda", "stall_timeout_s": 15}), {}, None)
+    trial = TrialRecords(case, 0, [RankRecords(built=[{}])], None)
+    watch = StallWatch(trial, None)
+    for _ in range(32):
+        assert not any(watch.stalled_for(1) for _ in range(10))
+        trial.ranks[0].provisional.append({})
+    assert any(watch.stalled_for(1) for _ in range(20))

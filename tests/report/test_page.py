@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from support.harness import run_cli
 
@@ -55,7 +55,6 @@ def test_every_chart_of_the_default_run_draws(browser, default_run):
         "Throughput",
         "Where the memory goes",
         "Time by phase",
-        "Speed against memory",
         "Memory over steps",
         "Loss",
     ]
@@ -65,6 +64,29 @@ def test_every_chart_of_the_default_run_draws(browser, default_run):
         assert "transformers/" in holders.locator("table").inner_text()
     sentences = page.locator(".verdict p").all_inner_texts()
     assert len(sentences) == 3 and "say nothing of GPU speed" in sentences[-1]
+
+
+def test_a_table_sorts_by_value_and_a_chart_zooms_and_shows_its_values(browser, hostile):
+    page, _ = opened(browser, hostile.folder / "report.html")
+    table = page.locator("table").first
+    speeds = sorted(round(case["tokens_per_s"]) for case in hostile.summary["cases"])
+    for expected in (speeds, speeds[::-1]):
+        table.locator("th", has_text="tokens/s").click()
+        assert [int(text.replace(",", "")) for text in table.locator("td:nth-child(2)").all_inner_texts()] == expected
+    chart = page.locator(".chart").first
+    chart.locator(".mark-rect.role-mark > path").first.hover(position={"x": 5, "y": 2}, force=True)
+    assert f"{speeds[-1]:,}" in page.inner_text("#vg-tooltip-element")
+    labels = chart.locator(".role-axis-label text")
+    before = labels.all_text_contents()
+    page.keyboard.down("Control")
+    page.mouse.wheel(0, -600)
+    expect(labels).not_to_have_text(before)
+
+
+def test_nothing_is_wider_than_a_phone(browser, fake_run):
+    page, _ = opened(browser, fake_run.folder / "report.html")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def test_failed_cases_are_shown_with_their_reasons(browser, fake_run):
@@ -130,3 +152,14 @@ def test_compare_fails_on_a_regression_beyond_its_threshold(fake_run, tmp_path, 
     done = run_cli("compare", fake_run.folder, slowed(fake_run, tmp_path / "today", factor), *options)
     assert done.code == code
     assert words in done.stdout + done.stderr
+
+
+def test_compare_fails_when_no_case_trained_in_both_runs(fake, fake_run, tmp_path):
+    untrained = run_cli(*fake, "engine=gemini", "precision=fp32", out=tmp_path / "untrained").folder
+    trained = run_cli(*fake, "engine=gemini", "repeats=1", out=tmp_path / "trained").folder
+    for after, words in [(untrained, "Neither run trained"), (trained, "A trained none")]:
+        done = run_cli("compare", untrained, after, "--threshold", "5%")
+        assert done.code == 1 and words in done.stdout and "No regression" not in done.stdout
+    assert run_cli("compare", untrained, untrained).code == 0
+    partly = run_cli("compare", fake_run.folder, fake_run.folder, "--threshold", "5%")
+    assert partly.code == 0 and "That leaves out 4 cases that did not train in A" in partly.stdout

@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+from dataclasses import replace
 from io import StringIO
 from unittest.mock import MagicMock
 
@@ -10,9 +11,10 @@ from rich.console import Console
 
 from shardbench.analysis.trial_result import trial_result
 from shardbench.app.publish import publish
-from shardbench.report import wandb_runs
+from shardbench.report import dashboard, wandb_runs
 from shardbench.report.wandb_live import LiveWandb
 from shardbench.schema.errors import SetupFailed
+from shardbench.schema.results import RankPeaks
 from shardbench.schema.settings import WandbSettings
 from shardbench.store.folder import RunFolder
 from support.harness import read_wandb, run_cli
@@ -168,3 +170,21 @@ def test_only_a_run_that_can_be_watched_is_logged_while_it_trains(fake_run, monk
     assert [row["step"] for call in runs.log_rows.call_args_list for row in call.args[1]] == [
         *range(trial.steps_done + 1)
     ]
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_callers_open_run_decides_whether_we_are_logged_in(monkeypatch, offline):
+    monkeypatch.setattr(wandb, "run", MagicMock(offline=offline, disabled=False))
+    assert wandb_runs.logged_in(silently=False) is not offline
+
+
+def test_ranks_and_stages_reach_a_runs_summary(fake_run, monkeypatch):
+    monkeypatch.setattr(wandb, "init", init := MagicMock())
+    folder = RunFolder(fake_run.folder)
+    trial, ranks = next(iter(folder.finished_trials())), [RankPeaks([0, 1], 30, 40), RankPeaks([2, 3], 10, 20)]
+    result = replace(trial_result(trial), ranks=ranks, effective={"stage_ranks": [0, 2]})
+    wandb_runs.WandbRuns(folder, WandbSettings(), online=False).finish_trial(trial, result)
+    (summary,) = init.return_value.summary.update.call_args.args
+    assert [summary[f"stages/{stage}_peak_allocated_bytes"] for stage in (0, 1)] == [30, 10]
+    assert (summary["ranks/2_peak_reserved_bytes"], summary["ranks/2_count"]) == (20, 2)
+    assert {"tokens_per_s", "peak_allocated_bytes"} <= dashboard.SIDE_BY_SIDE.keys() & summary.keys()

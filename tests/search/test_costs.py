@@ -6,6 +6,7 @@ import shlex
 import pytest
 import yaml
 
+from shardbench.report import units
 from support.harness import ROOT, run_cli
 
 JOB = "model=llama-tiny model_config.hidden_size=2048 model_config.intermediate_size=8192 seq_len=1024".split()
@@ -46,11 +47,22 @@ def test_a_plan_names_the_cheapest_and_the_fastest_at_one_global_batch(real_pyth
 
 
 @pytest.mark.all
-@pytest.mark.parametrize("engine", ["fsdp", "fsdp2", "deepspeed"])
-def test_trainer_under_the_exported_config_peaks_as_the_plan_does(python_of, tmp_path, engine):
-    sharding = {"fsdp": "sharding_strategy=FULL_SHARD", "fsdp2": "reshard_after_forward=true", "deepspeed": "stage=2"}
-    job = [word for word in JOB if not word.startswith("activation")] + ["activation_checkpointing=true", "env=nightly"]
-    choices = f"engine={engine}", f"{engine}.{sharding[engine]}", "batch_size=4", "world_size=4"
+@pytest.mark.parametrize(
+    ("engine", "set_up"),
+    [
+        ("fsdp", "fsdp.sharding_strategy=FULL_SHARD offload=none"),
+        ("fsdp2", "fsdp2.reshard_after_forward=true offload=none"),
+        ("fsdp2", "fsdp2.reshard_after_forward=true offload=all"),
+        ("deepspeed", "deepspeed.stage=2 offload=none"),
+        ("deepspeed", "deepspeed.stage=3 offload=optimizer"),
+        ("ddp", "offload=none"),
+        ("ddp", "offload=none batch_size=8"),
+    ],
+)
+def test_trainer_under_the_exported_config_peaks_as_the_plan_says(python_of, tmp_path, engine, set_up):
+    job = [word for word in JOB if not word.startswith(("activation", "offload"))]
+    job += ["activation_checkpointing=true", "env=nightly"]
+    choices = f"engine={engine}", *set_up.split(), *["batch_size=4"] * ("batch_size" not in set_up), "world_size=4"
     planned = run_cli("plan", *job, *choices, "device=virtual:h100-80gb", out=tmp_path / "plan").summary["plan"]
     (model := tmp_path / "model").mkdir()
     shape = '"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 2'
@@ -61,11 +73,18 @@ def test_trainer_under_the_exported_config_peaks_as_the_plan_does(python_of, tmp
     flags = shlex.split(re.search("Trainer script: (.*)", config.read_text())[1])
     script = ROOT / "examples" / "trainer.py", "--model", model, "--seq-len=1024", *flags
     settings = "device=virtual:h100-80gb", f"env={python_of('examples')}", "wandb.mode=disabled", "--out", "run"
+    settings += ("whole_job=false",)
     run = run_cli(*settings, "--", "accelerate", "launch", "--config_file", config, *script, cwd=tmp_path)
     run.folder = tmp_path / "run"
     case = run.case()
     assert (case["effective"].get("engine"), case["tokens_per_step"]) == (engine, 32 * 1024), case["output"]
-    assert case["peak_allocated_bytes"] == pytest.approx(planned["accelerate"]["peak_allocated_bytes"], rel=0.05)
+    peak, planned_peak = case["peak_allocated_bytes"], planned["accelerate"]["peak_allocated_bytes"]
+    if set_up.endswith("batch_size=8"):  # DDP in one pass
+        second_copy = 4 * case["effective"]["parameters"]
+        assert f"up to {units.size(second_copy)} more" in planned["accelerate_differences"][0]
+        assert 1.05 * planned_peak < peak <= planned_peak + second_copy
+    else:
+        assert peak == pytest.approx(planned_peak, rel=0.05)
 
 
 @pytest.mark.all

@@ -6,15 +6,18 @@ from dataclasses import replace
 
 import pytest
 
+from shardbench.accuracy.ranges import around
+from shardbench.app.plan import _Finalist
 from shardbench.config import resolve
 from shardbench.config.sweep import load_sweep
-from shardbench.report.answers import plan_sentences
+from shardbench.report import units
+from shardbench.report.content.plan import plan_section, plan_sentences
 from shardbench.schema import naming
 from shardbench.schema.engines import ENGINES
 from shardbench.schema.facts import Machine, Stack
 from shardbench.schema.model_facts import ModelFacts
 from shardbench.schema.results import TrialResult
-from shardbench.schema.searches import Choice, Fate, Plan
+from shardbench.schema.searches import CandidateOutcome, Choice, Plan
 from shardbench.search import space
 from shardbench.search.fewest import leanest
 from shardbench.search.planner import Budget, Planner, host_bytes
@@ -64,7 +67,7 @@ class World:
         return dict.fromkeys(("batch_size", "steps", "warmup_steps", "memory_split"))
 
     def result(self, candidate, batch):
-        checkpointed, chunked = candidate.recipe
+        checkpointed, chunked = candidate.recompute
         optimizer_s, link_s, buffers = self.fixed[candidate.strategy()]
         kernels_s = batch * self.speed[candidate.kernels] * (1.3 if checkpointed else 1) * (1.03 if chunked else 1)
         seconds = max(kernels_s, link_s) + optimizer_s
@@ -98,7 +101,7 @@ class HostBoundWorld(World):
         found, floor = super().result(candidate, batch), super().result(candidate, 4)
         line = super().result(candidate, 10**4).step_time_s - self.fixed[candidate.strategy()][0]
         found = replace(found, kernel_time_s=line * batch / 10**4, forward_peak_bytes=found.peak_allocated_bytes)
-        if batch >= 4 or not candidate.recipe[0] or floor.status != "ok":
+        if batch >= 4 or not candidate.recompute[0] or floor.status != "ok":
             return found
         slow = {"step_time_s": floor.step_time_s, "tokens_per_s": 4096 * batch / floor.step_time_s}
         return replace(found, **slow, peak_allocated_bytes=floor.peak_allocated_bytes)
@@ -167,8 +170,8 @@ def test_a_runner_up_is_called_one_and_each_probe_has_its_own_source(cases):
 @pytest.mark.parametrize(("source", "speed", "said"), [("predicted", 95, 1), ("predicted", 90, 0), ("measured", 95, 0)])
 def test_a_plan_that_has_no_intervals_still_says_which_are_too_close(source, speed, said):
     best = [Choice(name, name, f"gpt2 {name}", 4, rate, 1, GIB, 0) for name, rate in (("fsdp", 100), ("ddp", speed))]
-    fates = [Fate(choice.candidate, 4, choice.tokens_per_s, False, "the choice") for choice in best]
-    plan = Plan(source, "gpt2", "cuda", 4, 40 * GIB, 0.1, None, "ok", best, candidates=fates)
+    fates = [CandidateOutcome(choice.candidate, 4, choice.tokens_per_s, False, "the choice") for choice in best]
+    plan = Plan(source, "gpt2", "cuda", 4, 40 * GIB, 0.1, None, "ok", best, candidates=fates, confirmed_steps=10)
     assert sum("may be the fastest" in sentence for sentence in plan_sentences(plan)) == said
 
 
@@ -186,7 +189,7 @@ def test_it_offloads_only_when_nothing_resident_fits_and_the_host_has_room(cases
 
 def test_the_leanest_set_up_checkpoints_and_takes_a_chunk_smaller_than_the_pass(cases):
     lean = leanest(space.candidates(*cases, lambda _: BATCHES))
-    assert {candidate.recipe for candidate in lean} == {(True, 256)}
+    assert {candidate.recompute for candidate in lean} == {(True, 256)}
     assert {candidate.settings.engine for candidate in lean} == set(ENGINES) - {"cai-hybrid"}  # which only splits
 
 
@@ -234,5 +237,58 @@ def test_a_recipe_is_not_tried_where_a_lighter_one_is_too_slow_at_any_batch(case
     world = HostBoundWorld(0, candidates)  # which gives the kernels' own time, as a prediction does
     world.budget, world.sample_bytes = budget, GIB / 4
     Planner(candidates, budget, world, lambda: None).search(1, None)
-    checkpointed = {candidate.recipe for candidate in candidates if candidate.recipe[0] and candidate.bounds.fitting}
+    checkpointed = {
+        candidate.recompute for candidate in candidates if candidate.recompute[0] and candidate.bounds.fitting
+    }
     assert checkpointed == {(True, 0)}
+
+
+class AccumulatingWorld(World):
+    """A step of several passes, whose time is known to within a factor of 1.2."""
+
+    def __call__(self, probes):
+        def whole_step(probed):
+            seconds = probed.result.step_time_s * probed.settings.grad_accumulation
+            return replace(probed.result, step_time_s=seconds, step_time_s_interval=around(seconds, 1.2))
+
+        return [replace(probed, result=whole_step(probed)) for probed in super().__call__(probes)]
+
+    @staticmethod
+    def lengths():
+        return World.lengths() | {"grad_accumulation": None}
+
+
+def test_the_likely_range_of_a_step_of_many_passes_surrounds_its_prediction():
+    job = [*JOB, "engine=fsdp", "batch_size=1", "global_batch_size=64", "train_tokens=1B"]
+    candidates = space.candidates(*described(load_sweep(None, job, space.SPACE).cases), lambda _: [1])
+    world = AccumulatingWorld(1, candidates)
+    world.budget = Budget(40 * GIB, 0.1, None)
+    planner = Planner(candidates, world.budget, world, lambda: None)
+    planner.search(1, None)
+    candidate, best = planner.ranking()[0]
+    assert best.probe.step_time_s_interval == pytest.approx(around(best.probe.step_time_s, 1.2))
+    choice = _Finalist(planner, candidate, best).choice()
+    assert choice.grad_accumulation == 16
+    fates = [CandidateOutcome(choice.candidate, 1, choice.tokens_per_s, False, "the choice")]
+    said = " ".join(
+        plan_sentences(Plan("predicted", "gpt2", "cuda", 4, GIB, 0.1, None, "ok", [choice], candidates=fates))
+    )
+    speeds = units.between(around(choice.tokens_per_s, 1.2), units.rate)
+    assert (
+        f"likely to give {speeds} tokens/s, and {units.between(around(choice.train_time_s, 1.2), units.hours)}" in said
+    )
+
+
+@pytest.mark.parametrize("stored", [2.0, 32.0])
+def test_a_stored_range_that_counted_the_passes_twice_is_read_right(stored):
+    choice = Choice(
+        "a", "fsdp", "a", 1, 100, 2.0, GIB, 0, grad_accumulation=16, step_time_s_interval=around(stored, 1.2)
+    )
+    assert choice.step_time_s_interval == pytest.approx(around(2.0, 1.2))
+
+
+def test_a_plan_says_where_accelerate_differs():
+    plan = Plan("predicted", "gpt2", "cuda", 4, 40 * GIB, 0.1, None, accelerate_differences=["It has one thread."])
+    assert any(
+        sentence.endswith("differs from the plan. It has one thread.") for sentence in plan_section(plan).sentences
+    )

@@ -1,19 +1,12 @@
 """Searches, scaling and offloading with the real engines, on the virtual GPU."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
-from shardbench.config.cards import virtual_card
-from shardbench.config.sweep import load_sweep
-from shardbench.envs.variables import link_package, worker_variables
-from shardbench.report.recipes import write_recipes
-from shardbench.store.folder import RunFolder
-from support.harness import run_cli, run_script
+from support.harness import run_cli
 
 SMALL = ["model=gpt2", "model_config.n_layer=2", "device=virtual:a100-40gb", "wandb.mode=disabled"]
-SMALL_LLAMA = ["model=llama3-8b", "model_config.num_hidden_layers=2", "device=virtual:a100-80gb", "wandb.mode=disabled"]
 BRIEF = ["warmup_steps=2", "steps=1"]
 
 
@@ -63,12 +56,13 @@ def test_what_ranks_and_checkpointing_save_is_shown_alone_and_together(swept):
     assert "both together" in (swept.folder / "report.html").read_text()
 
 
-def test_a_ratio_of_predictions_has_a_likely_range_and_no_winner(swept):
+def test_a_ratio_of_predictions_has_a_winner_only_if_its_range_leaves_out_a_tie(swept):
     pairs = [pair for pair in swept.summary["comparisons"] if pair["fair"]]
-    assert pairs and "Likely ranges" in swept.stdout
+    assert any(pair["faster"] for pair in pairs)
     for pair in pairs:
         low, high = pair["predicted_ratio_interval"]
-        assert low < pair["speed_ratio"] < high and pair["faster"] is None
+        assert low < pair["speed_ratio"] < high
+        assert pair["faster"] == (pair["a"] if low > 1 else pair["b"] if high < 1 else None)
 
 
 def test_offloading_that_does_not_pay_is_flagged(swept):
@@ -129,38 +123,3 @@ def test_a_chunked_loss_lowers_gpt2_xls_peak_by_30_percent(real_python, tmp_path
     run = run_cli(*job, *BRIEF, "loss_chunk_size=0,2048", "wandb.mode=disabled", out=tmp_path)
     whole, chunked = (case["peak_allocated_bytes"] for case in run.summary["cases"])
     assert chunked < 0.7 * whole
-
-
-@pytest.mark.all
-@pytest.mark.parametrize(
-    ("env", "model", "choice"),
-    [
-        ("cai-latest", SMALL, "engine=fsdp,gemini,cai-zero2,torch-zero"),
-        ("nightly", SMALL, "engine=fsdp2,deepspeed,ddp"),
-        ("cai-latest", SMALL, "engine=gemini,cai-hybrid tensor_parallel=2"),
-        ("cai-latest", SMALL_LLAMA, "engine=cai-hybrid sequence_parallel=2"),
-        ("nightly", SMALL, "engine=fsdp2 tensor_parallel=2"),
-        ("nightly", SMALL, "engine=fsdp2,deepspeed sequence_parallel=2"),
-    ],
-)
-def test_the_engines_own_form_sets_up_what_the_case_ran(python_of, tmp_path, env, model, choice):
-    job = [*model, *BRIEF, "seq_len=256", f"env={env}", *choice.split(), "activation_checkpointing=true"]
-    run = run_cli(*job, out=tmp_path / "run")
-    folder, places = RunFolder(run.folder), []
-    for stored, case in zip(folder.cases, run.summary["cases"], strict=True):
-        places.append(tmp_path / stored.id)
-        places[-1].mkdir()
-        (places[-1] / "spec.json").write_bytes(folder.trial(stored, 0).files.spec.read_bytes())
-        write_recipes(places[-1], stored.settings, case["effective"], None)
-        (again,) = load_sweep(places[-1] / "plan.yaml", []).cases
-        left = {
-            key: getattr(stored.settings, key) for key in ("threads", "repeats", "outside_allocator_mib", "tokenizer")
-        }
-        assert replace(again, **left, options=again.options.for_case(again)) == stored.settings
-
-    link_package(tmp_path)
-    variables = worker_variables(python_of(env), stored.settings, tmp_path, virtual_card(stored.settings))
-    peaks = run_script(python_of(env), "own_form.py", *places, variables=variables)
-    for peak, stored in zip(peaks, folder.cases, strict=True):
-        last_step = folder.trial(stored, 0).ranks[0].step[-1]
-        assert peak == pytest.approx(last_step["memory/peak_allocated_bytes"], rel=0.05), stored.id

@@ -63,7 +63,7 @@ def launch_ranks(folder, start_method):
     settings = Spec.read(files.spec).settings
     searching = settings.memory_limit != "auto"
     write_json(folder / "variables.json", dict(os.environ))
-    for rank in range(settings.recorded_ranks):
+    for rank in settings.recorded_ranks:
         write = functools.partial(write_record, RecordWriter(files.records(rank)))
         write("joined", versions={"torch": "0.0"}, hardware={"device_name": "Fake"})
         write("built", parameters=10**6, flops_per_sample=10**9, findings=[])
@@ -132,17 +132,19 @@ def launch_ranks(folder, start_method):
 if __name__ == "__main__":
     for name in (
         "torch",
-        "shardbench.worker.compat.warm_imports",
-        "virtual_gpu.torch_patches",
-        "shardbench.worker.predict",
-        "shardbench.worker.engines",
+        "shardbench.worker.warm_imports",
+        "virtual_gpu.patches.torch_patches",
+        "shardbench.worker.loop.predict",
+        "shardbench.worker.loop.engines",
         *(f"transformers.models.{m}.modeling_{m}" for m in ("gpt2", "t5", "llama")),
     ):
         sys.modules[name] = MagicMock()
-    sys.modules["shardbench.worker.compat.features"] = MagicMock(stack=lambda missing: Stack("0.0", [], [80], missing))
-    sys.modules["shardbench.worker.predict"].predict = lambda folder: launch_ranks(folder, "fork")
-    sys.modules["shardbench.worker.engines"].import_engines.return_value = json.loads(os.environ.get("MISSING", "{}"))
-    sys.modules["shardbench.worker.agent"] = sys.modules["shardbench.worker.describe"] = sys.modules[__name__]
+    sys.modules["shardbench.worker.features"] = MagicMock(stack=lambda missing: Stack("0.0", [], [80], missing))
+    sys.modules["shardbench.worker.loop.predict"].predict = lambda folder: launch_ranks(folder, "fork")
+    sys.modules["shardbench.worker.loop.engines"].import_engines.return_value = json.loads(
+        os.environ.get("MISSING", "{}")
+    )
+    sys.modules["shardbench.worker.agent"] = sys.modules["shardbench.worker.loop.describe"] = sys.modules[__name__]
     from shardbench.worker.__main__ import main
 
     main(*sys.argv[1:])

@@ -35,12 +35,14 @@ _WORK = (
     "model",
     "precision",
     "data",
+    "packing",
     "max_grad_norm",
     "target_len",
     "world_size",
     "batch_size",
     "grad_accumulation",
-    *("tensor_parallel", "sequence_parallel", "adapter", "model_config.num_key_value_heads"),
+    *("tensor_parallel", "sequence_parallel", "adapter", "model_config.num_key_value_heads", "model_config.n_inner"),
+    *("pipeline_parallel", "model_config.tie_word_embeddings"),
 )
 
 

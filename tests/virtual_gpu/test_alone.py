@@ -109,3 +109,12 @@ def test_a_group_of_all_ranks_that_torch_splits_off_late_has_them_all(run_alone)
         "--world-size=8",
     )
     assert done.stdout == "8.0\n", done.stderr
+
+
+def test_a_script_changes_files_only_where_it_is_allowed_to(run_alone, tmp_path):
+    (kept := tmp_path / "ckpt.pt").write_text("weeks of work")
+    allowed = tmp_path / "out" / "peak.txt"
+    script = f"import torch; torch.save(torch.ones(4096, device='cuda'), '{kept}'); open('{allowed}', 'w').write('1')"
+    done = run_alone(script, f"--writable={allowed.parent}")
+    assert (done.returncode, f"changes to {kept} were discarded" in done.stderr) == (0, True), done.stderr
+    assert (kept.read_text(), allowed.read_text()) == ("weeks of work", "1")

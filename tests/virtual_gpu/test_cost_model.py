@@ -3,15 +3,17 @@
 An A100 node has 312 TFLOP/s, links of 300 GB/s and 200 GB/s of network.
 """
 
+import itertools
 import math
+from dataclasses import replace
 
 import pytest
 
-from virtual_gpu import collectives
-from virtual_gpu.cards import CARDS, peak_tflops, virtual_cards
-from virtual_gpu.collectives import Pattern
-from virtual_gpu.cost_model import Cause, CostModel, Operand
-from virtual_gpu.topology import Cluster, Group
+from virtual_gpu.costs import collectives
+from virtual_gpu.costs.cards import CARDS, peak_tflops, virtual_cards
+from virtual_gpu.costs.collectives import Pattern
+from virtual_gpu.costs.cost_model import Cause, CostModel, Operand
+from virtual_gpu.costs.topology import Cluster, Group
 
 A100, H100, L40S = CARDS["a100-80gb"], CARDS["h100-80gb"], CARDS["l40s"]
 
@@ -114,3 +116,29 @@ def test_every_card_is_found_by_its_own_title_and_prices_each_kind_of_work(name)
     assert peak_tflops({"h100-96gb": "NVIDIA H100"}.get(name, f"NVIDIA {card.title}")) == card.tensor_tflops
     assert 0.4 < product_share(card, 8192, 8192, 8192) < 1 and 0.1 < attention_share(card, "flash") < 1
     assert all(0 < collectives.seconds(card, pattern, Group(16, 8), 2**20) < 0.1 for pattern in Pattern)
+
+
+@pytest.mark.parametrize("field", ["link_gb_s", "network_gb_s"])
+@pytest.mark.parametrize("name", virtual_cards())
+def test_more_bandwidth_never_takes_longer_and_the_time_never_jumps(name, field):
+    """From PCIe 4 to 5, eight GPUs' measured rate grows as the fourth power of the nominal one. Nothing is steeper."""
+    rates = sorted({*range(8, 128, 8), 1, 31.9, 32.1, 63.9, 64.1, 99.9, 100, 100.1, 300, 2000})
+    cards = [replace(CARDS[name], **{field: rate}) for rate in rates]
+    for group in Group(2, 2), Group(4, 4), Group(8, 8), Group(8, 1), Group(64, 8):
+        assert len({collectives.multiprocessors_frac(card, group) for card in cards}) == 1
+        for pattern, size in itertools.product(Pattern, (2**10, 2**29)):
+            times = [collectives.seconds(card, pattern, group, size) for card in cards]
+            for (slow, slow_s), (fast, fast_s) in itertools.pairwise(zip(rates, times, strict=True)):
+                assert 1 <= slow_s / fast_s <= (fast / slow) ** 4, (group, pattern, size, fast)
+
+
+@pytest.mark.parametrize(("link_gb_s", "share"), [(16, 0.047), (32, 0.047), (64, 0.36), (300, 0.76)])
+def test_a_link_of_a_measured_kind_reaches_its_measured_share(link_gb_s, share):
+    assert all_gather_gb_s(replace(L40S, link_gb_s=link_gb_s), 8, 2**36) == pytest.approx(share * link_gb_s, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "asked", "most", "per_node"), [(64, 64, 8, 8), (12, 12, 8, 6), (8, 4, 8, 4), (2, 8, 8, 2), (4, 4, 1, 1)]
+)
+def test_no_node_gets_more_ranks_than_it_has_gpus(ranks, asked, most, per_node):
+    assert Cluster.for_launch(ranks, asked, most) == Cluster(ranks, per_node)

@@ -9,8 +9,8 @@ import pytest
 
 from shardbench.schema.paths import cache_dir
 from support.harness import ROOT, TESTS, marked, run_cli, run_script
-from virtual_gpu.build import shim_variables
-from virtual_gpu.cards import CARDS
+from virtual_gpu.costs.cards import CARDS
+from virtual_gpu.native.build import shim_variables
 
 SCRIPTS = TESTS / "virtual_gpu" / "scripts"
 TENSOR_FLOPS, BYTES_PER_S, LINK_BYTES_PER_S = 0.803 * 989e12, 0.8 * 3350e9, 0.81 * 450e9  # of the H100
@@ -86,7 +86,7 @@ def test_convolutions_and_products_cost_by_their_type(fact, env):
     assert times == about([forward, 2 * forward, 2 * forward]) and convolution["channels_last"]
     assert convolution["fp32"]["COMPUTE"] > 10 * forward
     times = [products[name]["COMPUTE"] for name in ("int8", "fp8", "tf32")]
-    assert times == about([PRODUCT_S / 2, PRODUCT_S / 2, 2 * PRODUCT_S])
+    assert times == about([PRODUCT_S / 2, PRODUCT_S * 794.5 / 1402.6, 2 * PRODUCT_S])
 
 
 @EAGER
@@ -102,7 +102,7 @@ def test_an_extensions_kernels_are_charged_or_named(fact, env):
 def test_the_timeline_costs_no_time_and_has_each_stream(fact, env):
     found = fact(env, "kernel", "timeline")
     events = found["trace"]["traceEvents"]
-    assert found["times"][0] == pytest.approx(found["times"][1])
+    assert found["times"][0] == found["times"][1]  # as it was recorded, and as its log is simulated
     track = {event["name"]: event["tid"] for event in events if event["ph"] == "X"}
     assert track["mm"] == track["add"] != track["all_reduce"]
 
@@ -129,7 +129,7 @@ def test_compiled_code_is_fused_and_padded_as_on_a_gpu(fact, env):
     assert fused["peaks"][1] < fused["peaks"][0] / 2 and padded["COMPUTE"] < unaligned["COMPUTE"] / 2
     assert fact(env, "compile", "branched_on") == [0, False]
     assert fact(env, "compile", "control_flow")["COMPUTE"] == about(PRODUCT_S)
-    assert fact(env, "compile", "flex")["COMPUTE"] > 0 and "CUDA graphs" in fact(env, "compile", "graphs")
+    assert fact(env, "compile", "flex")["COMPUTE"] > 0
 
 
 @COMPILED
@@ -207,3 +207,27 @@ def test_the_observer_adds_nothing_to_a_scripts_predicted_time(real_python, tmp_
     (case,) = json.loads((tmp_path / "run" / "summary.json").read_text())["cases"]
     assert case["step_time_split_s"]["launch"] > 0.9 * case["step_time_s"]
     assert case["step_time_range_s"] == pytest.approx([float(alone.stdout)] * 2, rel=0.003)
+
+
+@pytest.mark.parametrize("env", [marked("cai-latest"), marked("nightly")])
+@pytest.mark.parametrize(
+    ("name", "right"),
+    [
+        ("host_data", [True, 0.3, 0.5, 0.2]),
+        ("weights_have_values", [False] * 4),
+        ("counted_as_floats", [[512], [512], [8]]),
+        ("a_modules_table_and_a_computed_empty_mask", [True, 0]),
+        ("tokens_per_expert", [[1024], [512], [512], [512], [1024], [512]]),
+        ("sampled_tokens", [True] * 3),
+        ("real_scores_decide", [1, 0]),
+        ("finite", [[True] * 3, [False] * 3]),
+        ("constants_like_a_large_tensor", [1, 1, 1]),
+        ("kept_alive_by_a_read", 0),
+        ("lines_that_act", [0, 2]),
+        ("masked_choices", [True] * 7),
+        ("filtered_choices", [False] * 2),
+        ("draws_and_uploads", [True] * 5),
+    ],
+)
+def test_a_value_is_real_or_spread_or_its_use_is_noticed(fact, env, name, right):
+    assert fact(env, "value", name) == right

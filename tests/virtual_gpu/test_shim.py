@@ -61,7 +61,7 @@ def test_large_host_tensors_are_counted_and_not_written(facts):
 
 
 def test_an_unknown_call_fails_by_name(facts):
-    assert (facts["known_so_far"], facts["unknown"]) == (None, [801, "cudaGraphLaunch"])
+    assert (facts["known_so_far"], facts["unknown"]) == (None, [801, "cudaIpcGetEventHandle"])
 
 
 def test_the_only_driver_loaded_is_the_shim(facts):

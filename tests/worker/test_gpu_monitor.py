@@ -1,21 +1,27 @@
 """NVML's counters, against a mock of its binding."""
 
 import os
+from dataclasses import replace
 from types import SimpleNamespace as Struct
 from unittest.mock import create_autospec
 
 import pynvml
 import pytest
 
+from shardbench.config import resolve
+from shardbench.config.sweep import load_sweep
 from shardbench.envs import machine
+from shardbench.schema.errors import SetupFailed
 from shardbench.worker import nvml
-from shardbench.worker.monitors.gpu import GpuMonitor
+from shardbench.worker.record.gpu_monitor import GpuMonitor
+from virtual_gpu.costs.cards import matching_card, virtual_cards
 
 
 @pytest.fixture
 def library(monkeypatch):
     mock = create_autospec(pynvml)  # so that a function the binding lacks, or a wrong call, fails
     mock.NVMLError = pynvml.NVMLError
+    mock.configure_mock(**{name: code for name, code in vars(pynvml).items() if name.startswith("NVML_ERROR_")})
     mock.nvmlDeviceGetCount.return_value = 3
     mock.nvmlDeviceGetHandleByIndex.side_effect = lambda index: f"card{index}"
     mock.nvmlDeviceGetUUID.side_effect = lambda card: f"GPU-{card}-uuid"
@@ -86,3 +92,32 @@ def test_counters_are_in_their_named_units_and_a_missing_one_is_null(library, ow
     assert values["throttle_reasons"] == ["power_cap"]
     library.nvmlDeviceGetTemperature.assert_called_with("card1", pynvml.NVML_TEMPERATURE_GPU)
     library.nvmlDeviceGetClockInfo.assert_called_with("card1", pynvml.NVML_CLOCK_SM)
+
+
+def test_a_scripts_steps_have_energy_with_no_reading_between_them(library):
+    library.nvmlDeviceGetTotalEnergyConsumption.side_effect = [1000, 3000, 7000]
+    library.nvmlDeviceGetPowerUsage.return_value = library.nvmlDeviceGetCurrentClocksThrottleReasons.return_value = 0
+    library.nvmlDeviceGetComputeRunningProcesses.return_value = []
+    monitor = GpuMonitor(0, None)
+    assert [monitor.read()["gpu/energy_j"] for _ in range(3)] == [None, 2, 4]
+
+
+@pytest.mark.parametrize(("code", "faults"), [(pynvml.NVML_ERROR_GPU_IS_LOST, 1), (pynvml.NVML_ERROR_NO_PERMISSION, 0)])
+def test_one_gpu_that_does_not_answer_leaves_the_others(library, code, faults):
+    library.nvmlDeviceGetHandleByIndex.side_effect = answering({(0,): "card0", (2,): "card2"}, code)
+    assert (nvml.visible_cards(), len(nvml.faults())) == (["card0", "card2"], faults)
+
+
+def test_a_broken_driver_stops_a_run_that_would_fall_back_to_cpu(library):
+    library.nvmlInit.side_effect = pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+    with pytest.raises(SetupFailed, match="driver does not answer"):
+        resolve.for_machine(load_sweep(None, []).cases, machine.survey())
+    assert resolve.for_machine(load_sweep(None, ["device=cpu"]).cases, machine.survey())
+    library.nvmlInit.side_effect = pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    assert resolve.for_machine(load_sweep(None, []).cases, machine.survey())[0].settings.device == "cpu"
+
+
+def test_a_mig_slice_is_not_taken_for_its_gpu():
+    name, cards = "NVIDIA A100-SXM4-80GB MIG 3g.40gb", virtual_cards()
+    assert (matching_card(cards, name), matching_card(cards, name.partition(" MIG")[0])) == (None, "a100-80gb")
+    assert matching_card(cards | {"mine": replace(cards["a100-80gb"], matches="MIG 3g")}, name) == "mine"

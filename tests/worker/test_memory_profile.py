@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from shardbench.report.holders import holder_lines
+from shardbench.report.content.memory import memory_of
 from shardbench.store.folder import RunFolder
 from support.harness import ROOT, TESTS, marked, run_cli
 
@@ -127,7 +127,7 @@ def test_what_a_change_would_save_is_what_it_does_save(real_python, tmp_path):
         saved = whole.peak_allocated_bytes - case.peak_allocated_bytes
         assert estimates[f"{key}={str(value).lower()}"] == pytest.approx(saved, rel=0.15)
         assert total(case.peak_holders) == case.peak_allocated_bytes
-    assert "(the logits, at the least)" in holder_lines(refused)[1]
+    assert "(the logits, at the least)" in memory_of(refused).largest[0]
 
 
 @ALL

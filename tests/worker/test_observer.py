@@ -25,7 +25,7 @@ def line(comment):
 def run_cases(real_python, tmp_path_factory):
     def run(cases, *arguments, folder=None, python=real_python):
         folder = folder or tmp_path_factory.mktemp("commands")
-        config = {"env": str(python), "repeats": 1, "wandb.mode": "disabled", "cases": cases}
+        config = {"env": str(python), "repeats": 1, "wandb.mode": "disabled", "whole_job": False, "cases": cases}
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
         done = run_cli("config.yaml", *arguments, out=folder / "run", cwd=folder, env={"MARK": str(folder)})
         assert survivors(folder) == []

@@ -68,6 +68,7 @@ def cases_of(env):
         cases["deepspeed stage 0 in fp32"] = {"engine": "deepspeed", "deepspeed.stage": 0, "precision": "fp32"}
     if env == "nightly":
         cases["compiled"] = {"engine": "fsdp2", "model": "llama-tiny", "compile": True, "attention": "sdpa"}
+        cases["ada"] = {"engine": "fsdp2", "device": "virtual:rtx-4090", "batch_size": 4, "seq_len": 1024}
     cases |= SPECIAL | (NEWER if env not in ("1.13", "cai") else {})
     return cases | (NEWEST if env in ("cai-latest", "nightly") else {})
 
@@ -234,7 +235,7 @@ def test_ranks_fork_though_colossalai_is_imported_beside_a_gpu(predicted, env):
 
 def test_the_terminal_says_predicted(predicted):
     output = predicted("cai-latest")["run"].stdout
-    assert output.startswith("Predicted on the virtual GPU. None of this ran on a GPU.")
+    assert "(predicted" in output.splitlines()[0] and "None of this ran on a GPU." in output
     assert "Measured" not in output
 
 
@@ -283,3 +284,19 @@ def test_a_chunked_loss_keeps_no_logits_for_the_backward_pass(predicted, env, en
     saved = whole["memory/forward_peak_allocated_bytes"] - chunked["memory/forward_peak_allocated_bytes"]
     assert saved > 4 * logits
     assert predicted(env)[f"{engine} chunked"]["effective"]["compute_dtype"] == "bf16"
+
+
+@pytest.mark.parametrize(
+    ("env", "model"),
+    [
+        ("cai-latest", "gpt2-tiny"),
+        *(pytest.param("cai-latest", model, marks=pytest.mark.all) for model in ("t5-tiny", "llama-tiny")),
+        *(marked(env, "gpt2-tiny") for env in ("cai-cu128", "nightly", "2.1")),
+    ],
+)
+def test_ddp_trains_blocks_that_are_checkpointed_and_compiled(python_of, tmp_path, env, model):
+    settings = "engine=ddp compile=true activation_checkpointing=true device=virtual:a100-80gb warmup_steps=1 steps=1"
+    run = run_cli(*settings.split(), f"model={model}", f"env={python_of(env)}", "wandb.mode=disabled", out=tmp_path)
+    case = run.case()
+    assert (case["status"], case["reason"]) == ("ok", None)
+    assert (case["optimizer_steps"], case["effective"]["graph_breaks"]) == (2, 0)

@@ -1,4 +1,4 @@
-"""Where splitting layers or sequences starts to pay: each split case beside the same case unsplit."""
+"""Finds the length at which tensor or sequence parallelism starts to pay, by comparing split and unsplit cases."""
 
 import itertools
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardbench.analysis.comparisons import compare, distance, grouped, work_of
 from shardbench.analysis.statistics import is_open
-from shardbench.schema.layout import DEGREES
+from shardbench.schema.layout import ACTIVATION_DEGREES
 from shardbench.schema.naming import label_without
 from shardbench.schema.records import Finding, Holder
 from shardbench.schema.results import (
@@ -22,10 +22,10 @@ from shardbench.schema.results import (
     is_ok,
 )
 
-_OF_THE_LAYOUT = (*DEGREES, "batch_size", "grad_accumulation")
+_LAYOUT_KEYS = (*ACTIVATION_DEGREES, "batch_size", "grad_accumulation")
 SAME_MEMORY = 0.005
 _MOST_NAMED = 3
-_OF_ANOTHER_MOMENT = 0.25  # of a split peak's activations, held by modules that hold nothing at the unsplit peak
+_PEAK_MOVED_FRAC = 0.25  # of a split peak's activations, held by modules that hold nothing at the unsplit peak
 
 
 class _Pair(NamedTuple):
@@ -55,35 +55,37 @@ class _Pair(NamedTuple):
         return self.is_needed or (self.row.memory_ratio or 1) < 1 - SAME_MEMORY
 
     @property
-    def _race(self) -> Comparison | None:
+    def _comparison(self) -> Comparison | None:
         ok = self.ok
-        return ok and compare(*ok, [key for key in _OF_THE_LAYOUT if len({getattr(c.settings, key) for c in ok}) > 1])
+        return ok and compare(*ok, [key for key in _LAYOUT_KEYS if len({getattr(c.settings, key) for c in ok}) > 1])
 
     @property
     def is_faster(self) -> bool:
-        """A measured gain counts only beyond its interval."""
+        """Whether the split case is faster. A measured gain counts only if its interval excludes 1."""
         if self.split.source == "predicted":
             return (self.row.speed_ratio or 0) > 1
-        return bool((race := self._race) and race.faster == self.split.id)
+        return bool((result := self._comparison) and result.faster == self.split.id)
 
     @property
     def is_too_close(self) -> bool:
-        return self.split.source == "measured" and bool((race := self._race) and is_open(race.speed_ratio_interval))
+        return self.split.source == "measured" and bool(
+            (result := self._comparison) and is_open(result.speed_ratio_interval)
+        )
 
 
 def _pairs(cases: list[CaseResult]) -> Iterator[_Pair]:
     def job(case: CaseResult) -> object:
-        work = work_of(case.settings) | dict.fromkeys(_OF_THE_LAYOUT)
+        work = work_of(case.settings) | dict.fromkeys(_LAYOUT_KEYS)
         return case.settings.engine, case.settings.env, sorted(work.items())
 
-    for kin in grouped((case for case in cases if case.status in ("ok", "oom") and not case.settings.command), job):
-        unsplit = [(case, case.settings.flat()) for case in kin if case.settings.layout.group == 1]
-        for case in (case for case in kin if unsplit and case.settings.layout.group > 1):
+    for related in grouped((case for case in cases if case.status in ("ok", "oom") and not case.settings.command), job):
+        unsplit = [(case, case.settings.flat()) for case in related if case.settings.layout.per_stage == 1]
+        for case in (case for case in related if unsplit and case.settings.layout.per_stage > 1):
             own = case.settings.flat()
             yield _Pair(case, min(unsplit, key=lambda other: distance(own, other[1]))[0])
 
 
-def _from(pairs: list[_Pair], holds: Callable[[_Pair], bool]) -> int | None:
+def _shortest_length_where(pairs: list[_Pair], holds: Callable[[_Pair], bool]) -> int | None:
     longest = list(itertools.takewhile(holds, reversed(pairs)))
     return longest[-1].split.settings.seq_len if longest else None
 
@@ -96,8 +98,8 @@ def _activations(case: OkCase) -> Counter[str | None]:
 
 
 def _undivided(split: OkCase, unsplit: OkCase) -> Undivided | None:
-    """A rank's activations are a constant plus a whole that the group divides, and the two cases give both."""
-    mine, theirs, degree = split.memory_split_bytes, unsplit.memory_split_bytes, split.settings.layout.group
+    """Separate the activations that the split divided from those that stayed whole, by solving for both."""
+    mine, theirs, degree = split.memory_split_bytes, unsplit.memory_split_bytes, split.settings.layout.per_stage
     if not mine or not theirs:
         return None
     samples = split.settings.batch_size / unsplit.settings.batch_size
@@ -111,13 +113,13 @@ def _undivided(split: OkCase, unsplit: OkCase) -> Undivided | None:
         for module, size in after.most_common()
         if module and 0.01 * mine.activations < size <= whole and size > 0.75 * samples * before[module] > 0
     ]
-    moved = sum(size for module, size in after.items() if not before[module]) > _OF_ANOTHER_MOMENT * mine.activations
+    moved = sum(size for module, size in after.items() if not before[module]) > _PEAK_MOVED_FRAC * mine.activations
     ratio = split.peak_allocated_bytes / unsplit.peak_allocated_bytes
     return Undivided(split.settings.seq_len, ratio, parts, named[:_MOST_NAMED], moved)
 
 
 def _savings(plain: list[_Pair], checkpointed: list[_Pair]) -> SplitSavings | None:
-    """At the longest length where all four fit."""
+    """The memory saved by the split, by checkpointing and by both, at the longest length where all four fit."""
     without, with_it = ({p.split.settings.seq_len: p.ok for p in pairs if p.ok} for pairs in (plain, checkpointed))
     if not (length := max(without.keys() & with_it.keys(), default=0)):
         return None
@@ -128,27 +130,31 @@ def _savings(plain: list[_Pair], checkpointed: list[_Pair]) -> SplitSavings | No
 def break_even(cases: list[CaseResult]) -> list[BreakEven]:
     """One entry for each set of split cases in which only `seq_len` was varied."""
 
-    def kin(pair: _Pair, *ignored: str) -> tuple[str, str]:
-        unused = [key for key in DEGREES if getattr(pair.split.settings, key) == 1]
+    def sweep_key(pair: _Pair, *ignored: str) -> tuple[str, str]:
+        unused = [key for key in ACTIVATION_DEGREES if getattr(pair.split.settings, key) == 1]
         return pair.split.source, label_without(pair.split.label, "seq_len", "target_len", *unused, *ignored)
 
-    groups = [sorted(group, key=lambda pair: pair.split.settings.seq_len) for group in grouped(_pairs(cases), kin)]
+    groups = [
+        sorted(group, key=lambda pair: pair.split.settings.seq_len) for group in grouped(_pairs(cases), sweep_key)
+    ]
     plain = {
-        kin(g[0], "activation_checkpointing"): g for g in groups if not g[0].split.settings.activation_checkpointing
+        sweep_key(g[0], "activation_checkpointing"): g
+        for g in groups
+        if not g[0].split.settings.activation_checkpointing
     }
     entries = []
     for pairs in groups:
         first, both_ok = pairs[0], [ok for pair in pairs if (ok := pair.ok)]
         answered = [pair for pair in pairs if "ok" in (pair.split.status, pair.unsplit.status)]
-        twins = plain.get(kin(first, "activation_checkpointing"), [])
+        twins = plain.get(sweep_key(first, "activation_checkpointing"), [])
         entry = BreakEven(
-            label=kin(first)[1],
+            label=sweep_key(first)[1],
             source=first.split.source,
-            degree=first.split.settings.layout.group,
+            degree=first.split.settings.layout.per_stage,
             rows=[pair.row for pair in pairs],
-            saves_memory_from=_from(answered, lambda pair: pair.saves_memory),
-            faster_from=_from([pair for pair in pairs if pair.ok], lambda pair: pair.is_faster),
-            needed_from=_from(answered, lambda pair: pair.is_needed),
+            saves_memory_from=_shortest_length_where(answered, lambda pair: pair.saves_memory),
+            faster_from=_shortest_length_where([pair for pair in pairs if pair.ok], lambda pair: pair.is_faster),
+            needed_from=_shortest_length_where(answered, lambda pair: pair.is_needed),
             undivided=_undivided(*both_ok[-1]) if both_ok else None,
             savings=_savings(twins, pairs) if first.split.settings.activation_checkpointing else None,
         )
@@ -157,7 +163,7 @@ def break_even(cases: list[CaseResult]) -> list[BreakEven]:
 
 
 def findings(cases: list[CaseResult]) -> Iterator[tuple[str, Finding]]:
-    """A split pays if it is faster, or saves a greater share of the memory than it costs of the speed."""
+    """Flag each split that is no faster, and costs a greater share of the speed than it saves of the memory."""
     for pair in _pairs(cases):
         memory, speed = pair.row.memory_ratio, pair.row.speed_ratio
         if (pair.split.status, pair.unsplit.status) == ("oom", "ok"):

@@ -1,4 +1,4 @@
-"""Which cases a run sets side by side, and the result of each such race."""
+"""Chooses which of a run's cases to compare, and compares them."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -6,13 +6,20 @@ from dataclasses import replace
 from statistics import geometric_mean
 from typing import Any, TypeVar
 
-from shardbench.analysis import error_bars, fairness
+from shardbench.accuracy import ranges
+from shardbench.analysis import fairness
 from shardbench.analysis.statistics import is_open, paired_interval, ratio_interval, verdict_of
+from shardbench.schema.common_settings import OF_PIPELINES
+from shardbench.schema.declare import AUTO
+from shardbench.schema.layout import DEGREES
 from shardbench.schema.results import CaseResult, Comparison, Interval, OkCase, is_ok
 from shardbench.schema.searches import Role, Searches
 from shardbench.schema.settings import SCRIPT, VARS, Settings, effect_of
 
 _MOST_PAIRED_IN_FULL = 8  # in a larger group each case meets only the fastest
+_DECIDE_THE_KERNELS = ("parameters", "compute_dtype", "attention", "cudnn_attention", "compiled", "quantization")
+_DECIDE_THE_SHAPES = ("compile", "batch_size", "tensor_parallel")
+_LAYOUT_KEYS = (*DEGREES, *OF_PIPELINES, "batch_size", "checkpoint_impl")
 _Item = TypeVar("_Item")
 
 
@@ -45,13 +52,26 @@ def _engine_choices(case: OkCase) -> dict[str, str]:
     return {"engine": case.settings.engine, "env": case.settings.env, "command": case.settings.command, **swept}
 
 
-def _contestant(case: OkCase) -> tuple[str, str]:
+def _engine_or_command(case: OkCase) -> tuple[str, str]:
     return case.settings.engine, case.settings.command
 
 
 def engine_subject(a: OkCase, b: OkCase) -> list[str]:
     mine, theirs = _engine_choices(a), _engine_choices(b)
     return [key for key in mine | theirs if mine.get(key) != theirs.get(key)]
+
+
+def _own_layouts(a: OkCase, b: OkCase) -> list[str]:
+    """With one `global_batch_size`, each engine may cut the same job up in its own way."""
+    if a.settings.global_batch_size == AUTO or a.settings.global_batch_size != b.settings.global_batch_size:
+        return []
+    return [key for key in _LAYOUT_KEYS if getattr(a.settings, key) != getattr(b.settings, key)]
+
+
+def _is_a_rival_recipe(a: OkCase, b: OkCase) -> bool:
+    own = set(_own_layouts(a, b))
+    differing = {key for key, value in work_of(a.settings).items() if work_of(b.settings).get(key) != value}
+    return a.settings.engine != b.settings.engine and bool(own) and differing <= own | {"grad_accumulation"}
 
 
 def _pairs(cases: list[OkCase]) -> Iterator[tuple[OkCase, OkCase, list[str]]]:
@@ -63,17 +83,20 @@ def _pairs(cases: list[OkCase]) -> Iterator[tuple[OkCase, OkCase, list[str]]]:
         for a, b in itertools.combinations(group, 2):
             if len(group) <= _MOST_PAIRED_IN_FULL or fastest.id in (a.id, b.id):
                 yield a, b, engine_subject(a, b)
-        if len(set(map(_contestant, group))) > 1:
+        if len(set(map(_engine_or_command, group))) > 1:
             met |= {case.id for case in group}
     # A case with no such partner still stands beside the other engines' in the table, so it meets the nearest.
     for group in by_model(case for case in cases if case.id not in met):
         unequal = set()
         for a in group:
-            if rivals := [b for b in group if _contestant(b) != _contestant(a)]:
+            if rivals := [b for b in group if _engine_or_command(b) != _engine_or_command(a)]:
                 b = min(rivals, key=lambda rival: distance(work[a.id], work[rival.id]))
                 if (b.id, a.id) not in unequal:
                     unequal.add((a.id, b.id))
-                    yield a, b, engine_subject(a, b)
+                    yield a, b, engine_subject(a, b) + _own_layouts(a, b)
+            elif rivals := [b for b in cases if _is_a_rival_recipe(a, b)]:
+                b = max(rivals, key=lambda rival: rival.tokens_per_s)
+                yield a, b, engine_subject(a, b) + _own_layouts(a, b)
     # A script meets our own loop where that trains a model of its size.
     for a in (case for case in cases if case.settings.command and case.settings.model == SCRIPT):
         for b in (case for case in cases if not case.settings.command and case.source == a.source):
@@ -95,7 +118,7 @@ def along(cases: list[OkCase], key: str) -> list[list[OkCase]]:
 
     def rest(case: OkCase) -> object:
         others = sorted((name, value) for name, value in case.variant.items() if name != key)
-        return case.source, case.settings.model, _contestant(case), others
+        return case.source, case.settings.model, _engine_or_command(case), others
 
     return [group for group in grouped(cases, rest) if len(group) > 1]
 
@@ -113,7 +136,7 @@ def _against_the_first(first: OkCase, *others: OkCase) -> list[Comparison]:
 
 
 def comparisons_of_answers(cases: list[OkCase], found: Searches) -> list[Comparison]:
-    """After a search, engines meet at an equal value and each at its fastest. A plan's choice meets its runners-up."""
+    """Compare a search's engines at an equal value and at their fastest, or a plan's choice with its runners-up."""
     ok = {case.id: case for case in cases}
     if found.plan:
         best = [ok[choice.case] for choice in found.plan.best if choice.case in ok]
@@ -137,16 +160,18 @@ def comparisons_of_answers(cases: list[OkCase], found: Searches) -> list[Compari
     return list(pairs.values())
 
 
-def _is_race(subject: Collection[str]) -> bool:
-    """Between engines, their options or their environments. Only those get further rounds."""
+def _compares_engines(subject: Collection[str]) -> bool:
+    """Whether only engines, their options or environments were varied. Only such comparisons get extra rounds."""
     return not any(effect_of(key).changes_work for key in subject)
 
 
-def _speed_ratio(a: OkCase, b: OkCase, same_run: bool, is_race: bool) -> tuple[float, Interval | None, int | None]:
-    """With its interval, and the rounds that it rests on. The launches of two runs have no rounds in common."""
+def _speed_ratio(
+    a: OkCase, b: OkCase, same_run: bool, compares_engines: bool
+) -> tuple[float, Interval | None, int | None]:
+    """The speed ratio, its interval, and the number of paired rounds. Launches from two runs are not paired."""
     mine, theirs = ({each.repeat: each.tokens_per_s for each in case.launches if each.tokens_per_s} for case in (a, b))
     planned = min(a.settings.repeats, b.settings.repeats)
-    most = min(a.settings.most_repeats, b.settings.most_repeats) if is_race else planned
+    most = min(a.settings.most_repeats, b.settings.most_repeats) if compares_engines else planned
     ratios = [mine[repeat] / theirs[repeat] for repeat in mine if repeat in theirs and repeat <= most]
     if not same_run or len(ratios) < 2:
         speeds_a, speeds_b = list(mine.values()), list(theirs.values())
@@ -154,35 +179,47 @@ def _speed_ratio(a: OkCase, b: OkCase, same_run: bool, is_race: bool) -> tuple[f
     return geometric_mean(ratios), paired_interval(ratios, planned, most), len(ratios)
 
 
-def open_races(pairs: list[Comparison]) -> list[Comparison]:
-    """Those that more rounds could decide."""
-    return [pair for pair in pairs if pair.fair and _is_race(pair.subject) and is_open(pair.speed_ratio_interval)]
+def predicted_range(ratio: float, a: CaseResult, b: CaseResult) -> Interval | None:
+    """Where the real ratio of two predictions' speeds is likely to lie."""
+    if not (a.step_time_s_interval and b.step_time_s_interval):
+        return None
+    if not (a.step_time_draws and b.step_time_draws and a.settings.device == b.settings.device):
+        return ranges.ratio_range(ratio, a.step_time_s_interval, b.step_time_s_interval)
+    same_kernels = all(dict(a.effective).get(key) == dict(b.effective).get(key) for key in _DECIDE_THE_KERNELS)
+    same_kernels &= all(getattr(a.settings, key) == getattr(b.settings, key) for key in _DECIDE_THE_SHAPES)
+    same_kernels &= a.versions.get("transformers", "").split(".")[0] == b.versions.get("transformers", "").split(".")[0]
+    return ranges.paired_range(ratio, a.step_time_draws, b.step_time_draws, same_kernels)
+
+
+def undecided_comparisons(pairs: list[Comparison]) -> list[Comparison]:
+    """The fair comparisons that more rounds could decide."""
+    return [
+        pair for pair in pairs if pair.fair and _compares_engines(pair.subject) and is_open(pair.speed_ratio_interval)
+    ]
 
 
 def compare(a: OkCase, b: OkCase, subject: Collection[str], two_runs: bool = False) -> Comparison:
-    """In a report of several runs, a case's id starts with its run's name and a slash."""
+    """Compare two cases. In a report of several runs, a case's id starts with its run's name and a slash."""
     differences = fairness.differences(a, b, subject)
     fair = all(difference.kind != "unfair" for difference in differences)
     same_run = not two_runs and a.id.rpartition("/")[0] == b.id.rpartition("/")[0]
-    (ratio, interval, rounds), gap = _speed_ratio(a, b, same_run, _is_race(subject)), None
-    if not (a.settings.command or b.settings.command):  # whose weights and batches are its own
-        gap = fairness.largest_loss_gap(a, b)
+    ratio, interval, rounds = _speed_ratio(a, b, same_run, _compares_engines(subject))
     reserved_a, reserved_b = a.peak_reserved_bytes, b.peak_reserved_bytes
     stacks_differ = any(difference.key in ("torch", "transformers") for difference in differences)
-    times_a, times_b = a.step_time_s_interval, b.step_time_s_interval
+    predicted = predicted_range(ratio, a, b)
     return Comparison(
-        predicted_ratio_interval=error_bars.of_a_ratio(ratio, times_a, times_b) if times_a and times_b else None,
+        predicted_ratio_interval=predicted,
         a=a.id,
         b=b.id,
         subject=list(subject),
         fair=fair,
         differences=differences,
-        faster={1: a.id, -1: b.id, 0: None}[verdict_of(interval)] if fair else None,
-        whole_stacks=stacks_differ and _contestant(a) != _contestant(b),
+        faster={1: a.id, -1: b.id, 0: None}[verdict_of(interval or predicted)] if fair else None,
+        whole_stacks=stacks_differ and _engine_or_command(a) != _engine_or_command(b),
         speed_ratio=ratio,
         rounds=rounds,
         reserved_ratio=reserved_a / reserved_b if reserved_a and reserved_b else None,
         speed_ratio_interval=interval,
         memory_ratio=a.peak_allocated_bytes / b.peak_allocated_bytes,
-        largest_loss_gap=gap[0] if gap else None,
+        largest_loss_gap=fairness.largest_loss_gap(a, b),
     )

@@ -1,47 +1,72 @@
-"""Compares what two cases really did. Each difference is the comparison's subject, disclosed, or unfair."""
+"""Compares the work that two cases did. Each difference is the comparison's subject, is disclosed, or is unfair."""
 
-from collections.abc import Collection, Iterator
-from typing import Any, Literal, get_args
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
-from shardbench.analysis.script_fairness import script_differences
 from shardbench.schema.declare import AUTO
 from shardbench.schema.layout import DEGREES
 from shardbench.schema.presets import PRESETS
 from shardbench.schema.results import Difference, DifferenceKind, OkCase, Result
-from shardbench.schema.settings import MODEL_CONFIG, Settings, effect_of
+from shardbench.schema.settings import MODEL_CONFIG, effect_of
 
 # Rounding alone keeps engines this close at a loss of 5 that has not moved yet.
-_LOSS_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 2e-2}
+_LOSS_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 2e-2, "fp8": 1e-1}
+_READ_BACK = (
+    "weights batches parameters checkpointing attention use_cache dropout "
+    "compute_dtype master_dtype reduce_dtype optimizer optimizer_kernel offload "
+    "trainable_parameters quantization optimizer_class checkpointed_blocks quirks optimizer_state_bytes"
+).split()
+_LAUNCH_SETTINGS = "world_size nodes alloc_conf memory_limit outside_allocator_mib link_gb_s network_gb_s".split()
+_SPOILING_FINDINGS = ("weights_unchanged", "card_shared", "launches_differ", "stale_parameters")
+_STEP_SIZES = ("tokens_per_step", "positions_per_step", "seq_len")
+_SIMILAR_SIZE = 0.05  # two scripts that shuffle and pad the same data differently have steps this close in size
 
-_OfTheModel = Literal["weights", "batches", "parameters", "checkpointing", "attention", "use_cache", "dropout"]
-_OfTheEngine = Literal["compute_dtype", "master_dtype", "reduce_dtype", "optimizer", "optimizer_kernel", "offload"]
-_OfTheMethod = Literal["trainable_parameters", "quantization", "optimizer_class", "checkpointed_blocks", "quirks"]
-_ReadBack = Literal[_OfTheModel, _OfTheEngine, _OfTheMethod]
-_Counted = Literal["tokens_per_step", "positions_per_step", "skipped_steps"]
-Observed = Literal[_ReadBack, _Counted, "hardware", "cpu_tuning", "source", "cost_model", "torch", "transformers"]
-_READ_BACK: tuple[_ReadBack, ...] = get_args(_ReadBack)
-_SPOILERS = ("weights_unchanged", "card_shared", "launches_differ", "stale_parameters")  # findings that void a race
 
-
-def observed_work(case: OkCase) -> dict[Observed, object]:
-    """None is "not recorded", which cannot differ."""
-    read_back: dict[Observed, object] = {key: case.effective.get(key) for key in _READ_BACK}
-    return {
-        **read_back,
+def observed_work(case: OkCase) -> dict[str, Any]:
+    """What a case really did, whether our loop or a user's command ran it. None is unknown, and cannot differ."""
+    effective: Mapping[str, Any] = case.effective
+    return {key: effective.get(key) for key in _READ_BACK} | {
+        "other_parameters": effective.get("other_parameters", 0),
         "tokens_per_step": case.tokens_per_step,
         "positions_per_step": case.positions_per_s and round(case.positions_per_s * case.step_time_s),
         "skipped_steps": len(case.losses) - case.optimizer_steps,
         "hardware": case.hardware.get("device_name"),
-        # No release has tuned its ranks without recording it.
         "cpu_tuning": case.hardware.get("cpu_tuning", "none") if case.settings.device == "cpu" else None,
         "source": case.source,
-        "cost_model": case.effective.get("cost_model", 1) if case.source == "predicted" else None,
+        "cost_model": effective.get("cost_model", 1) if case.source == "predicted" else None,
         "torch": case.versions.get("torch"),
         "transformers": case.versions.get("transformers"),
     }
 
 
-def parted_losses(a: Result, b: Result, *precisions: str) -> tuple[float, float] | None:
+def _observable_settings(case: OkCase) -> dict[str, Any]:
+    """The settings that are known even for a user's command, because we launch it with them or see them in it."""
+    settings, effective = case.settings, case.effective
+    samples_per_s = case.samples_per_s if effective.get("unit") != "samples" else None
+    return {key: getattr(settings, key) for key in _LAUNCH_SETTINGS} | {
+        "threads": settings.threads if settings.device == "cpu" else None,
+        "grad_accumulation": effective.get("passes_per_step", None if settings.command else settings.grad_accumulation),
+        "compile": effective.get("compiled", None if settings.command else settings.compile),
+        "seq_len": round((case.positions_per_s or 0) / samples_per_s) if samples_per_s else None,
+    }
+
+
+def _changed_settings(a: OkCase, b: OkCase) -> Iterator[tuple[str, object, object]]:
+    """The settings in which two cases of our loop differ. Giving a preset its own size changes nothing."""
+
+    def value(case: OkCase, flat: dict[str, Any], key: str) -> object:
+        if key in flat:
+            return flat[key]
+        preset = PRESETS.get(case.settings.model)
+        return (preset.config() if preset else {}).get(key.removeprefix(MODEL_CONFIG), "its default")
+
+    mine, theirs = a.settings.flat(), b.settings.flat()
+    for key in mine | theirs:
+        if (in_a := value(a, mine, key)) != (in_b := value(b, theirs, key)):
+            yield key, in_a, in_b
+
+
+def mismatched_losses(a: Result, b: Result, *precisions: str) -> tuple[float, float] | None:
     """The two losses that lie furthest beyond what rounding explains, if any do.
 
     Rounding is relative, so the allowance grows with the loss. It also reaches the loss through every update, so the
@@ -56,48 +81,60 @@ def parted_losses(a: Result, b: Result, *precisions: str) -> tuple[float, float]
     return max(beyond, key=lambda pair: abs(pair[0] - pair[1]), default=None)
 
 
-def largest_loss_gap(a: Result, b: Result) -> tuple[float, float, float] | None:
-    """The gap and the two losses. None where a case is predicted, and so has none."""
-    pairs = zip(a.losses, b.losses, strict=False)
-    return max(((abs(x - y), x, y) for x, y in pairs if x is not None and y is not None), default=None)
+def largest_loss_gap(a: OkCase, b: OkCase) -> float | None:
+    """The largest difference in loss at any step. None for predictions and commands, which cannot be compared."""
+    pairs = zip(a.losses, b.losses, strict=False) if same_loop(a, b) else ()
+    return max((abs(x - y) for x, y in pairs if x is not None and y is not None), default=None)
 
 
-def _as_set(settings: Settings) -> dict[str, Any]:
-    """Giving a preset its own size changes nothing."""
-    own = PRESETS[settings.model].config() if settings.model in PRESETS else {}
-    return {MODEL_CONFIG + key: value for key, value in own.items()} | settings.flat()
+def same_loop(a: OkCase, b: OkCase) -> bool:
+    """Whether our loop ran both. A command has its own weights and batches, and only what was seen of it is known."""
+    return not (a.settings.command or b.settings.command)
 
 
-def _loop_differences(
-    a: OkCase, b: OkCase, first: dict[Observed, object], second: dict[Observed, object]
-) -> Iterator[tuple[str, object, object, bool]]:
-    """Each with its two values, and whether it is only disclosed."""
-    mine, theirs = a.settings, b.settings
-    places_itself = "auto" in (case.effective.get("placement_policy") for case in (a, b))
-    forced: dict[Observed, bool] = {  # by an engine or a machine, whatever is asked of it
-        "cpu_tuning": True,
-        "torch": True,
-        "transformers": True,
-        "optimizer_kernel": mine.optimizer_kernel == theirs.optimizer_kernel,
-        "reduce_dtype": (mine.precision, mine.reduce_dtype) == (theirs.precision, theirs.reduce_dtype),
-        "offload": mine.offload == theirs.offload and places_itself,
-    }
-    recorded = [key for key in first if None not in (first[key], second[key])]
-    for name in recorded:
-        if first[name] != second[name]:
-            yield name, first[name], second[name], forced.get(name, False)
-    flat_a, flat_b = _as_set(mine), _as_set(theirs)
-    for key in mine.flat() | theirs.flat():
-        values, effect = (flat_a.get(key, "its default"), flat_b.get(key, "its default")), effect_of(key)
-        if values[0] == values[1] or (effect.judged == "read_back" and effect.shows_in[0] in recorded):
-            continue
+def _unequal(a: OkCase, b: OkCase) -> Iterator[tuple[str, Any, Any]]:
+    """Each part of the work in which two cases differ, with the two values."""
+    mine, theirs = observed_work(a), observed_work(b)
+    if not same_loop(a, b):
+        mine, theirs = mine | _observable_settings(a), theirs | _observable_settings(b)
+    if bool(a.settings.command) != bool(b.settings.command):  # our loop names a method, and a command its layers
+        for work in (mine, theirs):
+            work["checkpointing"] = work["checkpointing"] if work["checkpointing"] in (None, "none") else "on"
+    known = [key for key in mine if None not in (mine[key], theirs[key])]
+    yield from ((key, mine[key], theirs[key]) for key in known if mine[key] != theirs[key])
+
+    for key, in_a, in_b in _changed_settings(a, b) if same_loop(a, b) else ():
+        effect = effect_of(key)
+        already_judged = effect.judged == "read_back" and effect.shows_in[0] in known
         # An engine's `auto` option can resolve differently in each environment.
-        if effect.changes_work or (effect.judged == "engine_option" and mine.engine == theirs.engine):
-            yield key, *values, not effect.changes_work
+        shared_option = effect.judged == "engine_option" and a.settings.engine == b.settings.engine
+        if (effect.changes_work and not already_judged) or shared_option:
+            yield key, in_a, in_b
+    for code in _SPOILING_FINDINGS:
+        has_a, has_b = (any(finding["code"] == code for finding in case.findings) for case in (a, b))
+        if has_a != has_b or (has_a and code == "launches_differ"):
+            yield code, has_a, has_b
+    if same_loop(a, b) and (mismatch := mismatched_losses(a, b, a.settings.precision, b.settings.precision)):
+        yield "loss", round(mismatch[0], 4), round(mismatch[1], 4)
+
+
+def _only_disclosed(key: str, in_a: Any, in_b: Any, a: OkCase, b: OkCase) -> bool:
+    """Whether a difference leaves a comparison fair, because an engine, a machine or a script decided it."""
+    mine, theirs, by_a_script = a.settings, b.settings, not same_loop(a, b)
+    if key in _STEP_SIZES and by_a_script:
+        return bool(abs(in_a - in_b) <= _SIMILAR_SIZE * max(in_a, in_b))
+    gemini_decides = "auto" in (case.effective.get("placement_policy") for case in (a, b))
+    rules = {
+        "optimizer": by_a_script,
+        "optimizer_kernel": by_a_script or mine.optimizer_kernel == theirs.optimizer_kernel,
+        "reduce_dtype": by_a_script or (mine.precision, mine.reduce_dtype) == (theirs.precision, theirs.reduce_dtype),
+        "offload": gemini_decides and (by_a_script or mine.offload == theirs.offload),
+    }
+    return rules.get(key, key in ("cpu_tuning", "torch", "transformers") or key.startswith(f"{mine.engine}."))
 
 
 def differences(a: OkCase, b: OkCase, subject: Collection[str]) -> list[Difference]:
-    """`subject` holds the keys that were varied on purpose: `engine`, `env`, an engine's options, or one other."""
+    """How the work of two cases differs. `subject` holds the keys that were varied on purpose."""
     mine, theirs = a.settings, b.settings
     intended = {name for key in subject for name in (key, *effect_of(key).shows_in)}
     if (mine.engine, mine.command) == (theirs.engine, theirs.command):
@@ -106,19 +143,8 @@ def differences(a: OkCase, b: OkCase, subject: Collection[str]) -> list[Differen
         intended.add("grad_accumulation")
     if not set(DEGREES).isdisjoint(subject) and (mine.samples_per_step != theirs.samples_per_step or mine.dropout):
         intended |= {*effect_of("batch_size").shows_in}  # otherwise a split must not move the losses
-    found: list[Difference] = []
 
-    def note(key: str, in_a: object, in_b: object, disclosed: bool = False) -> None:
-        kind: DifferenceKind = "subject" if key in intended else "disclosed" if disclosed else "unfair"
-        found.append(Difference(key, in_a, in_b, kind))
+    def kind(key: str, in_a: object, in_b: object) -> DifferenceKind:
+        return "subject" if key in intended else "disclosed" if _only_disclosed(key, in_a, in_b, a, b) else "unfair"
 
-    of_scripts = bool(mine.command or theirs.command)
-    for each in (script_differences if of_scripts else _loop_differences)(a, b, observed_work(a), observed_work(b)):
-        note(*each)
-    for code in _SPOILERS:
-        has_a, has_b = (any(finding["code"] == code for finding in case.findings) for case in (a, b))
-        if has_a != has_b or (has_a and code == "launches_differ"):
-            note(code, has_a, has_b)
-    if not of_scripts and (parted := parted_losses(a, b, mine.precision, theirs.precision)):
-        note("loss", round(parted[0], 4), round(parted[1], 4))
-    return found
+    return [Difference(*found, kind(*found)) for found in _unequal(a, b)]

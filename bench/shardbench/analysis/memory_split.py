@@ -11,7 +11,7 @@ PARTS = {part.name: _TITLES.get(part.name, part.name.replace("_", " ")) for part
 
 
 def memory_split(held: AtPeak, allocated: int, reserved: int | None, outside: int | None) -> MemorySplit:
-    """`held` is the worst rank's tensors at their peak. The first five parts add up to `allocated`.
+    """Divide the peak into parts, given the worst rank's tensors in `held`. The first five add up to `allocated`.
 
     What the allocator counts beyond the tensors is kernels' scratch memory and rounding, and goes with the temporaries.
     """

@@ -1,4 +1,4 @@
-"""Whether offloading pays: each offloaded case beside the same case resident. On CPU ranks nothing can be saved."""
+"""Compares each offloaded case with the same case kept on the GPU. On CPU ranks offloading saves nothing."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from shardbench.schema.settings import effect_of
 
 
 def held(case: OkCase) -> int | None:
-    """On the GPU at the peak: staged copies of what is said to be offloaded, with the prefetch and working buffers."""
+    """The bytes of offloaded state that are still on the GPU at the peak: staged copies and working buffers."""
     offload, split = case.effective.get("offload", "none"), case.memory_split_bytes
     if offload == "none" or not split or case.settings.device == "cpu":
         return None

@@ -45,14 +45,16 @@ def _savings(*groups: list[OkCase]) -> Savings | None:
 def scaling(cases: list[OkCase]) -> list[Scaling]:
     """One entry for each set of cases in which only `world_size` was varied."""
 
-    def kin(case: OkCase) -> tuple[str, str]:
+    def sweep_key(case: OkCase) -> tuple[str, str]:
         return case.source, label_without(case.label, "world_size", "activation_checkpointing")
 
     groups, entries = _groups(cases), []
-    unchecked = {kin(group[0]): group for group in groups if not group[0].settings.activation_checkpointing}
+    unchecked = {sweep_key(group[0]): group for group in groups if not group[0].settings.activation_checkpointing}
     for group in groups:
         first = group[0]
-        savings = _savings(unchecked.get(kin(first), []), group) if first.settings.activation_checkpointing else None
+        savings = (
+            _savings(unchecked.get(sweep_key(first), []), group) if first.settings.activation_checkpointing else None
+        )
         entries.append(Scaling(label_without(first.label, "world_size"), first.source, list(_rows(group)), savings))
     return entries
 

@@ -36,10 +36,10 @@ def ratio_interval(a: list[float], b: list[float], confidence: float = 0.95) -> 
 
 
 def paired_interval(ratios: list[float], planned: int, most: int) -> Interval | None:
-    """For the geometric mean of each round's ratio, when rounds may be added to the `planned` ones up to `most`.
+    """The interval for the geometric mean of the rounds' ratios, when `planned` rounds may grow to `most`.
 
-    Every look at an open race is another chance of a false winner, so the 5% is shared out: half to the planned
-    rounds, and the rest evenly to the later looks.
+    Every look at an undecided comparison is another chance of a false winner, so the 5% is shared: half to
+    the planned rounds, and the rest evenly to the later looks.
     """
     later_looks = most - planned
     risk = 0.05 if later_looks <= 0 else 0.025 if len(ratios) <= planned else 0.025 / later_looks

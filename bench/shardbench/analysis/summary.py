@@ -1,4 +1,4 @@
-"""From trials' results to cases, and from cases to the summary of a run."""
+"""Combines trials into cases, and cases into the summary of a run."""
 
 import statistics
 from dataclasses import fields, replace
@@ -6,9 +6,9 @@ from typing import Any, cast
 
 from shardbench.analysis import break_even, offloading, scaling
 from shardbench.analysis.comparisons import comparisons, comparisons_of_answers
-from shardbench.analysis.costs import bill
 from shardbench.analysis.findings import over_launches
 from shardbench.analysis.statistics import known, mean_interval
+from shardbench.analysis.training_cost import training_cost
 from shardbench.schema import results
 from shardbench.schema.records import StoredCase
 from shardbench.schema.results import CaseName, CaseResult, Figures, Launch, OkTrial, Result, TrialResult, part_of
@@ -35,7 +35,7 @@ def case_results(stored: list[StoredCase], trials: dict[str, list[TrialResult]])
 def summarise(
     run: results.RunInfo, cases: list[CaseResult], found: Searches, unfinished: list[str], warnings: list[str]
 ) -> results.Summary:
-    """Only `ok` cases are compared: one that diverged ranks nowhere."""
+    """Compare the cases and build the summary. Only `ok` cases are compared, so one that diverged never ranks."""
     ok = list(filter(results.is_ok, cases))
     pairs = comparisons_of_answers(ok, found) if found.searches or found.plan else comparisons(ok)
     swept = [] if found.plan else ok  # a plan's choices are alike only by chance
@@ -46,7 +46,7 @@ def summarise(
 
 
 def _case(stored: StoredCase, trials: list[TrialResult], shared_rounds: set[int]) -> CaseResult:
-    """An added round that some rivals sat out serves only its own races, or drift would rank the table's rows."""
+    """Combine a case's trials. Added rounds that some rivals skipped are left out, or drift would rank the rows."""
     every_ok, planned = list(filter(results.trained, trials)), stored.settings.repeats
     ok = [trial for trial in every_ok if trial.repeat <= planned or trial.repeat in shared_rounds] or every_ok
     failure = next((trial for trial in trials if trial.status != "ok"), None)
@@ -64,13 +64,16 @@ def _case(stored: StoredCase, trials: list[TrialResult], shared_rounds: set[int]
         return case
     interval = mean_interval([trial.tokens_per_s for trial in ok])
     padding = max(0.0, round(1 - case.tokens_per_s / (case.positions_per_s or case.tokens_per_s), 6))
-    derived: dict[str, Any] = {"padding_frac": padding, **bill(settings, case.tokens_per_s)._asdict()}
+    derived: dict[str, Any] = {
+        "padding_frac": padding,
+        **training_cost(settings, case.tokens_per_s, case.job_time_s)._asdict(),
+    }
     derived |= {"tokens_per_s_interval": interval, "offload_device_bytes": offloading.held(case)}
     return replace(cast(CaseResult, case), **derived)
 
 
 def _over_trials(trials: list[OkTrial]) -> Result:
-    """The worst of the counters, and geometric means of the rest, so that rates and step time stay inverse."""
+    """Take the worst of each counter, and geometric means of the rest so that rates and step time stay inverse."""
     figures: dict[str, Any] = {}
     for figure in fields(Figures):
         values = known(getattr(trial, figure.name) for trial in trials)

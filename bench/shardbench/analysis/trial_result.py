@@ -6,12 +6,25 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Literal, cast, get_args
 
-from shardbench.analysis import error_bars, holders, series
-from shardbench.analysis.findings import Evidence, findings
+from shardbench.accuracy import ranges
+from shardbench.analysis import holders, series, whole_job
+from shardbench.analysis.findings import Evidence, findings, unknown_value_findings
+from shardbench.analysis.job_findings import job_findings
 from shardbench.analysis.memory_split import memory_split
+from shardbench.analysis.remedies import lacking_bytes, remedies_for
 from shardbench.analysis.statistics import known, worst
 from shardbench.schema.declare import chosen
-from shardbench.schema.records import PHASES, Effective, Ending, Held, Metrics, TrialRecords, phase_peak
+from shardbench.schema.records import (
+    HELD_PARTS,
+    PHASES,
+    Effective,
+    Ending,
+    Held,
+    Metrics,
+    TrainerFacts,
+    TrialRecords,
+    phase_peak,
+)
 from shardbench.schema.results import Cause, TrialResult, part_of
 from shardbench.schema.settings import Settings
 
@@ -30,6 +43,12 @@ def trial_result(trial: TrialRecords) -> TrialResult:
     if effective:
         effective.setdefault("parameters", built[0]["parameters"])
         effective["optimizer_state_elements"] = [each["effective"]["optimizer_state_elements"] for each in inspected]
+    for pipeline in trial.ranks[0].pipeline:
+        effective["pipeline_parallel"] = len(pipeline["stages"])
+        effective["stage_ranks"] = pipeline["stages"]
+        effective["approximated"] = [name for name in effective.get("approximated", []) if not name.startswith("recv ")]
+    if trial.outcome.trainer:
+        effective["trainer"] = cast(TrainerFacts, trial.outcome.trainer)
     if held_back := trial.outcome.held_back:
         effective["held_back_files"] = held_back.get("files", [])
         effective["held_back_services"] = held_back.get("services", [])
@@ -54,16 +73,22 @@ def trial_result(trial: TrialRecords) -> TrialResult:
     timed = [row for row in steps if row["train/timed"] and (row["train/optimizer_step_applied"] or skipping)]
     if result.status == "ok":
         result = _diverged(result, timed, settings) or _over_limit(result, trial) or result
+    result = whole_job.with_whole_job(result, trial)
     if result.status == "ok":
         counted = rows if settings.device == "cpu" else steps  # following tensors could move the allocator's peak
-        result = _with_memory(_with_speed(result, timed), [*built, *counted], trial)
+        result = _with_later_peaks(_with_memory(_with_speed(result, timed), [*built, *counted], trial), trial)
         alike = timed if settings.command else steps[:1]  # two scripts need not take their data in one order
         result = replace(result, tokens_per_step=round(statistics.fmean(row["train/tokens"] for row in alike)))
-        result = _with_error_bars(result, settings)
+        for pipeline in trial.ranks[0].pipeline:
+            result.curve[-1]["schedule"] = pipeline["schedule"]
+        for draws in trial.ranks[0].draws:
+            result = replace(result, step_time_draws=draws["factors"])
+        result = _with_ranges(replace(result, job_time_s=whole_job.job_time_s(result, trial)), settings)
     if result.status == "oom":
         result = _at_failure(result, trial)
     own = [[step for step in rank.step if step["timed"]] for rank in trial.ranks]
-    found = findings(Evidence(settings, result, steps, own, _repeated_loss(trial))) + holders.leak_findings(trial)
+    found = findings(Evidence(settings, result, steps, own, _repeated_loss(trial)))
+    found += job_findings(result, trial) + unknown_value_findings(trial.outcome.unknown_values or [])
     return replace(result, findings=(built[0]["findings"] if built else []) + found)
 
 
@@ -71,30 +96,34 @@ def _memory_of(row: Metrics) -> Metrics:
     return cast(Metrics, {key: row.get(key) for key in _CURVES})
 
 
-def _with_error_bars(result: TrialResult, settings: Settings) -> TrialResult:
-    doubt = error_bars.doubt_of(settings, result.effective, result.step_time_split_s or {})
+def _with_ranges(result: TrialResult, settings: Settings) -> TrialResult:
+    doubt = ranges.uncertainty_of(settings, result.effective, result.step_time_split_s or {})
     if not doubt or not result.step_time_s or not result.peak_reserved_bytes:
         return result
-    low, high = error_bars.around(result.peak_reserved_bytes, doubt.reserved)
+    low, high = ranges.around(result.peak_reserved_bytes, doubt.reserved)
     reserved = max(round(low), result.peak_allocated_bytes or 0), round(high)
-    seconds = error_bars.around(result.step_time_s, doubt.step_time)
+    seconds = ranges.around(result.step_time_s, doubt.step_time)
     return replace(
         result, step_time_s_interval=seconds, peak_reserved_bytes_interval=reserved, unchecked=doubt.unchecked
     )
 
 
 def _at_failure(result: TrialResult, trial: TrialRecords) -> TrialResult:
-    rank = trial.ranks[result.rank or 0]
+    rank = trial.by_rank.get(result.rank or 0, trial.ranks[0])  # which has the failure of any rank of a script
     records: list[Held] = [*rank.failed, *(rank.inspected if result.out_of_memory == "limit" else [])]
     if not records or "holders" not in records[0]:
         return result
-    held, remedies = records[0], holders.remedies(records[0], trial.settings)
+    if "trainer" in result.effective and "savable" in records[0]:  # a pass may have more, as with DPO's pairs
+        records[0]["savable"]["samples"] = result.effective["trainer"]["per_device_train_batch_size"]
+    held, leaks = records[0], any("leak" in report for report in whole_job.reports(trial).values())
+    remedies = [] if leaks else remedies_for(held, trial.settings, result.phase, "trainer" in result.effective)
+    result = replace(result, lacking_bytes=lacking_bytes(held, trial.settings))
     result = replace(result, peak_holders=held["holders"], failed_allocation=held.get("allocation"), remedies=remedies)
     return result if rank.failed else _with_step_memory(result, rank.inspected[0])
 
 
 def _with_step_memory(result: TrialResult, inspected: Metrics) -> TrialResult:
-    """It goes with the curve, which the report is given and summary.json is not."""
+    """Attach the memory through one step to the curve, which the report gets and summary.json does not."""
     if not result.curve or "step_memory" not in inspected:
         return result
     return replace(result, curve=[*result.curve[:-1], result.curve[-1] | {"step_memory": inspected["step_memory"]}])
@@ -106,7 +135,7 @@ def _repeated_loss(trial: TrialRecords) -> float | None:
 
 
 def _over_limit(result: TrialResult, trial: TrialRecords) -> TrialResult | None:
-    """No allocator refuses a CPU rank, so its peak is held against the limit afterwards."""
+    """Mark a CPU trial as `oom` if it passed `memory_limit`, since no allocator enforces the limit on CPU."""
     settings = trial.settings
     limit = chosen(settings.memory_limit, math.inf)
     peak, rank, phase = max(
@@ -121,7 +150,7 @@ def _over_limit(result: TrialResult, trial: TrialRecords) -> TrialResult | None:
 
 
 def _diverged(result: TrialResult, timed: list[Metrics], settings: Settings) -> TrialResult | None:
-    """A case that did not train has no speed or memory worth comparing: its optimizer state may not even exist."""
+    """Mark a trial that did not train as `diverged`. Its figures would mislead: it may have no optimizer state."""
     excused = settings.virtual or settings.quirks.fp16_loss or settings.quirks.skip_optimizer_step
     if settings.command:  # whose loss may be hidden from us, or scaled
         excused = excused or not result.losses or result.losses[0] is None or result.losses[-1] is not None
@@ -136,12 +165,12 @@ def _with_speed(result: TrialResult, timed: list[Metrics]) -> TrialResult:
     seconds = statistics.median(times)
 
     def rate(of: Callable[[Metrics], float | None]) -> float | None:
-        """The mean work of a step, over the median time of one."""
+        """A step's mean work divided by the median step time."""
         work = [per_s * row["time/step_s"] for row in timed if (per_s := of(row)) is not None]
         return statistics.fmean(work) / seconds if work else None
 
     def parts(names: Iterable[Any]) -> dict[Any, float]:
-        """Scaled, so that they add up to the median."""
+        """The time of each named part, scaled so that the parts add up to the median step time."""
         recorded = [name for name in names if f"time/{name}_s" in rows[0]]
         return {name: seconds / sum(times) * sum(row[f"time/{name}_s"] for row in rows) for name in recorded}
 
@@ -184,3 +213,24 @@ def _with_memory(result: TrialResult, rows: list[Metrics], trial: TrialRecords) 
         forward_peak_bytes=worst(series.by_name(row).get(phase_peak("forward")) for row in rows),
         memory_split_bytes=split,
     )
+
+
+def _with_later_peaks(result: TrialResult, trial: TrialRecords) -> TrialResult:
+    """Raise the peaks of the timed steps to those of any phase and any rank."""
+    phases, split, timed_peak = result.phases or [], result.memory_split_bytes, result.peak_allocated_bytes or 0
+    if not (trial.ranks[0].job or "optimizer_elements_by_rank" in result.effective):
+        return result
+    highest = max(phases, key=lambda phase: phase["peak_allocated_bytes"] or 0)
+    allocated = max(timed_peak, highest["peak_allocated_bytes"] or 0)
+    reserved = worst([result.peak_reserved_bytes, *(phase["peak_reserved_bytes"] for phase in phases)])
+    result = replace(result, peak_allocated_bytes=allocated, peak_reserved_bytes=reserved)
+    if trial.settings.virtual:
+        result = replace(result, peak_host_tensor_bytes=worst(phase["peak_host_bytes"] for phase in phases))
+    if split and reserved:
+        split = replace(split, allocator_cache=reserved - allocated)
+    if split and result.peak_holders and allocated > timed_peak:
+        reported = [report.get("holders", []) for report in whole_job.reports(trial).values()]
+        found = holders.of_a_later_peak([result.peak_holders, *reported], allocated, highest)
+        parts: dict[str, Any] = {part: holders.total(found, part) for part in HELD_PARTS}
+        split, result = replace(split, **parts), replace(result, peak_holders=found, peak_in_setup=False)
+    return replace(result, memory_split_bytes=split)

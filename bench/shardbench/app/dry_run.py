@@ -1,4 +1,4 @@
-"""What a run would do, with nothing launched, installed or downloaded."""
+"""`--dry-run`: describes a run without launching, installing or downloading anything."""
 
 import shlex
 from dataclasses import replace
@@ -27,7 +27,7 @@ def _described(settings: Settings) -> str:
     return f"{settings.world_size} x {settings.device}, {settings.precision}, in {settings.env}"
 
 
-def _earlier(out: Path | None, asked: list[Asked], options: dict[str, Any]) -> "RunFolder | None":
+def _earlier_run(out: Path | None, asked: list[Asked], options: dict[str, Any]) -> "RunFolder | None":
     if out is None:
         return None
     from shardbench.store import resume  # like the other late imports here, which would double a preview's time
@@ -37,20 +37,17 @@ def _earlier(out: Path | None, asked: list[Asked], options: dict[str, Any]) -> "
 
 def preview(sweep: Sweep, out: Path | None) -> list[str]:
     machine = _machine()
-    earlier = _earlier(out, sweep.cases, {})
-    return _preview(sweep.on(machine), naming.swept_keys(sweep.cases), machine, earlier)
+    return _preview(sweep.on(machine), naming.swept_keys(sweep.cases), machine, _earlier_run(out, sweep.cases, {}))
 
 
 def preview_search(
     asked: list[Asked], requested: list[Asked], options: dict[str, Any], out: Path | None, purpose: str
 ) -> list[str]:
-    """How many launches a search needs depends on what it finds."""
+    """Describe a search. The number of launches is left out, since it depends on what the search finds."""
     from shardbench.app.fit import check_limited
 
-    machine = _machine()
-    check_limited(asked, machine)
-    earlier = _earlier(out, requested, options)
-    return _preview(asked, naming.swept_keys(asked), machine, earlier, purpose)
+    check_limited(asked, machine := _machine())
+    return _preview(asked, naming.swept_keys(asked), machine, _earlier_run(out, requested, options), purpose)
 
 
 def _machine() -> Machine:
@@ -69,7 +66,7 @@ def _preview(
     listed = ((label, case.settings) for label, case in zip(labels, cases, strict=True) if not case.refusal)
     lines += [f"  {label}: {_described(settings)}" for label, settings in listed]
     if more := sum(s.most_repeats - s.repeats for s in runnable if len(runnable) > 1 and not purpose):
-        lines.append(f"Races that are too close to call can add up to {units.count(more, 'launch')} (max_repeats).")
+        lines.append(f"Close comparisons can add up to {units.count(more, 'launch')} (max_repeats).")
     if refused := [f"  {label}: {case.refusal}" for label, case in zip(labels, cases, strict=True) if case.refusal]:
         lines += ["", "Unsupported:", *refused]
     ours = [settings for settings in runnable if not settings.command]

@@ -10,7 +10,7 @@ from shardbench.config import resolve
 from shardbench.config.cards import device_like, on_card
 from shardbench.config.sweep import Sweep
 from shardbench.schema import commands, naming
-from shardbench.schema.declare import AUTO
+from shardbench.schema.declare import AUTO, chosen
 from shardbench.schema.errors import BadInput
 from shardbench.schema.facts import Machine
 from shardbench.schema.searches import Role, Search, Searches, Size
@@ -48,6 +48,8 @@ def subjects_of(sweep: Sweep, key: str) -> list[Asked]:
     first = cases[0].flat()[key] if key in KEYS_OF["fit"] else 1
     if key == "seq_len" and first != AUTO and any(case.tensor_parallel * case.sequence_parallel > 1 for case in cases):
         first += -first % math.lcm(*(2 * case.tensor_parallel * case.sequence_parallel for case in cases))
+    if key == "batch_size":
+        first += -first % math.lcm(*(chosen(case.microbatches, case.pipeline_parallel) for case in cases))
     return [with_value(case, key, first) for case in cases]
 
 
@@ -58,7 +60,7 @@ def fit(sweep: Sweep, options: FitOptions, to: Destination) -> FinishedRun:
     swept = naming.swept_keys(subjects)
     with open_run(subjects, asdict(options), sweep.wandb, to) as run:
         check_limited(subjects, run.machine)
-        cases = _as_begun(resolve.distinct(run.resolve(subjects))[0], run)
+        cases = _with_earlier_kernels(resolve.distinct(run.resolve(subjects))[0], run)
         twins = _virtual_twins(cases, run)
         folder = run.take_folder()
         prober, records = FolderProber(folder, run.launcher, to.log), list[Search]()
@@ -88,8 +90,8 @@ def fit(sweep: Sweep, options: FitOptions, to: Destination) -> FinishedRun:
         return run.finished
 
 
-def _as_begun(cases: list[Case], run: OpenRun) -> list[Case]:
-    """A resumed search keeps its kernels, whatever `auto` would choose today."""
+def _with_earlier_kernels(cases: list[Case], run: OpenRun) -> list[Case]:
+    """Give a resumed search the kernels that it started with, whatever `auto` would choose today."""
     cases = list(cases)
     for place, search in enumerate(run.earlier.read_searches().searches[: len(cases)] if run.earlier else []):
         kept = {key: search.settings[key] for key in ("attention", "checkpoint_impl") if key in search.settings}
@@ -98,7 +100,7 @@ def _as_begun(cases: list[Case], run: OpenRun) -> list[Case]:
 
 
 def _virtual_twins(cases: list[Case], run: OpenRun) -> list[Settings | None]:
-    """For each case on real GPUs, the same on a virtual card of that kind, where there is one that can run it."""
+    """Each real-GPU case moved to the matching virtual GPU, or None where that cannot run it."""
     device = device_like(run.machine.gpus[0].name) if run.machine.gpus else None
     wanted = {
         place: replace(on_card(case.settings, device), compile=False)
@@ -110,7 +112,7 @@ def _virtual_twins(cases: list[Case], run: OpenRun) -> list[Settings | None]:
 
 
 def _add_answers(run: OpenRun, searches: list[Searcher], swept: list[str], key: str) -> None:
-    """Each case runs at its largest and its fastest value, and at the largest that all its rivals fit."""
+    """Add cases for each search's largest and fastest values, and for the largest that all its rivals fit."""
 
     def work(search: Searcher) -> object:
         return work_of(search.settings) | {key: None}

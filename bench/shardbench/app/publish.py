@@ -36,6 +36,7 @@ def publish(
                     sent += 1
             if online or not runs.has_offline_copy(wandb_runs.COMPARISON):
                 summary = (results := RunResults(folder)).summary()
+                results.mask_earlier_reports()
                 if not folder.report_file.exists():
                     results.write_page(summary)
                 runs.log_comparison(summary)

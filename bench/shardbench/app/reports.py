@@ -5,13 +5,15 @@ from pathlib import Path
 
 from rich.console import Console
 
-from shardbench.analysis.regressions import match
+from shardbench.analysis.regressions import Limits, match
 from shardbench.analysis.summary import summarise
 from shardbench.app.results import RunResults, load_summary
+from shardbench.report.check_formats import FORMATS, Check
+from shardbench.report.console import make_table
+from shardbench.report.content.answer import headline
+from shardbench.report.content.two_runs import side_by_side
 from shardbench.report.exports import EXPORTS, Reported
 from shardbench.report.page import write_page
-from shardbench.report.side_by_side import print_matches
-from shardbench.report.verdict import headline
 from shardbench.schema.errors import BadInput, check_among
 from shardbench.schema.searches import Searches
 from shardbench.store.folder import RunFolder, reading
@@ -19,6 +21,8 @@ from shardbench.store.folder import RunFolder, reading
 
 def _joined(folders: list[RunFolder]) -> Reported:
     runs = list(map(RunResults, folders))
+    for run in runs:
+        run.mask_earlier_reports()
     if len(runs) == 1:
         return Reported({"": folders[0]}, runs[0].summary(), runs[0].curves)
     names = [folder.path.name for folder in folders]
@@ -35,7 +39,7 @@ def _joined(folders: list[RunFolder]) -> Reported:
 
 
 def write_report(folders: list[Path], export: str, out: Path | None) -> list[str]:
-    """Returns what to tell the user."""
+    """Write report.html and the exports, and return the lines to print."""
     formats = list(EXPORTS) if export == "all" else [name.strip().lower() for name in export.split(",") if name]
     for name in formats:
         check_among("format", name, EXPORTS)
@@ -55,12 +59,20 @@ def write_report(folders: list[Path], export: str, out: Path | None) -> list[str
     return [*lines, f"Exports: {out / 'export'}"] if formats else lines
 
 
-def compare_runs(before: Path, after: Path, threshold: float | None, console: Console) -> bool:
-    """Returns whether the second has regressed."""
+def compare_runs(before: Path, after: Path, limits: Limits, form: str, console: Console) -> bool:
+    """Print two runs side by side. Return whether the second regressed, or nothing could be checked."""
+    check_among("format", form, ["text", *FORMATS])
     old, new = load_summary(before).cases, load_summary(after).cases
     with reading(Path("one of the run folders")):
-        matches = match(old, new)
-        if not any(each.after for each in matches):
+        check = Check(match(old, new), len(new), limits)
+        if not any(each.after for each in check.matches):
             raise BadInput(f"{before} and {after} have no finished model and engine in common to compare.")
-        print_matches(matches, len(new), threshold, console)
-    return threshold is not None and any(each.regression(threshold) for each in matches)
+        rows, sentences = side_by_side(check.matches, len(new), limits)
+    if form in FORMATS:
+        print(FORMATS[form](check))
+        return not check.passed
+    console.print(make_table(rows))
+    console.print("\n" + "\n".join(sentences))
+    if check.conclusions:
+        console.print("\n" + "\n".join(check.conclusions), style="green" if check.passed else "red")
+    return not check.passed

@@ -1,5 +1,6 @@
 """A run folder's trials, analysed as they finish or all at once."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,11 +8,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from shardbench.analysis.comparisons import open_races
+from shardbench.analysis.comparisons import undecided_comparisons
 from shardbench.analysis.summary import case_results, summarise
 from shardbench.analysis.trial_result import trial_result
-from shardbench.report.console import short_path
-from shardbench.report.terminal import print_summary, why_nothing_ran
+from shardbench.report.terminal import print_summary
+from shardbench.report.units import short_path
 from shardbench.report.wandb_live import LiveWandb
 from shardbench.schema.errors import BadInput
 from shardbench.schema.json_files import write_json
@@ -57,12 +58,12 @@ class RunResults:
 
     def _next_round(self, pairs: list[Comparison]) -> list[tuple[StoredCase, int]]:
         cases, wanted = {case.id: case for case in self.folder.cases}, set[tuple[int, str]]()
-        for race in ((cases[pair.a], cases[pair.b]) for pair in open_races(pairs)):
-            done = [self._done(case) for case in race]
+        for rivals in ((cases[pair.a], cases[pair.b]) for pair in undecided_comparisons(pairs)):
+            done = [self._done(case) for case in rivals]
             latest = max(done[0] | done[1])
             repeat = latest + (latest in done[0] & done[1])  # a round that was interrupted is finished first
-            if not any(self.lacking(c) or self.has_failed(c) or repeat >= c.settings.most_repeats for c in race):
-                wanted |= {(repeat, case.id) for case, has in zip(race, done, strict=True) if repeat not in has}
+            if not any(self.lacking(c) or self.has_failed(c) or repeat >= c.settings.most_repeats for c in rivals):
+                wanted |= {(repeat, case.id) for case, has in zip(rivals, done, strict=True) if repeat not in has}
         first = min((repeat for repeat, _ in wanted), default=0)
         return [(case, first) for case in self.folder.cases if (first, case.id) in wanted]
 
@@ -70,7 +71,7 @@ class RunResults:
         return {trial.repeat - 1 for trial in self._trials[case.id]}
 
     def still_to_launch(self) -> list[StoredCase]:
-        """With those that a further round may need."""
+        """The cases that may still be launched, including those that an added round may need."""
         if not self.summary().unfinished:
             return []
         alive = (case for case in self.folder.cases if not self.has_failed(case))
@@ -82,9 +83,9 @@ class RunResults:
     def summary(self) -> Summary:
         folder, cases = self.folder, case_results(self.folder.cases, self._trials)
         summary = summarise(folder.run, cases, folder.read_searches(), [], folder.warnings)
-        racing = {case.id for case, _ in self._next_round(summary.comparisons)}
+        undecided = {case.id for case, _ in self._next_round(summary.comparisons)}
         return replace(
-            summary, unfinished=[case.id for case in folder.cases if self.lacking(case) or case.id in racing]
+            summary, unfinished=[case.id for case in folder.cases if self.lacking(case) or case.id in undecided]
         )
 
     def save(self, unless_costly: bool = False) -> None:
@@ -104,22 +105,27 @@ class RunResults:
         write_page(self.folder.report_file, summary, self.curves, [summary.run])
         return True
 
-    def report(self, wandb: LiveWandb, console: Console | None, log: Console) -> Summary:
-        """What follows the last trial."""
+    def mask_earlier_reports(self) -> None:
+        """Rewrite summary.json and report.html, which people share, without credentials. Records stay as written."""
+        if self.folder.holds_credentials:
+            with contextlib.suppress(PermissionError):
+                self.save()
+                self.write_page(self.summary())
+
+    def report(self, wandb: LiveWandb, console: Console | None, log: Console, verbose: bool = False) -> Summary:
+        """Write the summary and the page, print the results and finish W&B, after the last trial."""
         folder, summary = self.folder, self.summary()
         try:  # the files come first, since nobody may be reading the terminal any more
             write_json(folder.summary_file, summary)
             has_page = self.write_page(summary)
         finally:
             if console:
-                print_summary(summary, folder.path, console)
+                print_summary(summary, folder.path, console, verbose)
         if has_page:
             (console or log).print(f"Report: {short_path(folder.report_file)}")
         else:
             log.print(f"For report.html, run: ./run_benchmark.sh report {short_path(folder.path)}")
         wandb.finish(summary)
-        if console and summary.nothing_ran:
-            console.print(why_nothing_ran(summary), style="bold yellow")
         return summary
 
 

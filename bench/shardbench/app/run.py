@@ -12,7 +12,9 @@ from rich.console import Console
 from shardbench.app.results import RunResults, load_summary
 from shardbench.config import resolve
 from shardbench.config.cards import all_cards
+from shardbench.config.commands import check_global_batches
 from shardbench.config.sweep import Sweep
+from shardbench.envs.command_variables import users_variables
 from shardbench.launch import prepare, slurm
 from shardbench.launch.cluster import SlurmLauncher
 from shardbench.launch.launcher import Launcher
@@ -32,6 +34,10 @@ from shardbench.store import resume
 from shardbench.store.folder import RunFolder, Trial
 from shardbench.store.resume import Request
 
+_UNKNOWN_INPUTS = (
+    "An earlier release began this run, and did not note which modules, files and variables the command read."
+    " If any has changed since, the finished trials are out of date: choose another --out."
+)
 Namer = Callable[[Sequence[Asked], list[str]], list[dict[str, str]]]
 
 
@@ -42,6 +48,7 @@ class Destination:
     console: Console | None  # for the results
     log: Console  # for progress
     embedded: bool = False  # in a program that may be using W&B itself
+    verbose: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,11 +60,12 @@ class FinishedRun:
 def check_resumable(folder: RunFolder, machine: Machine) -> None:
     resume.check_same_gpus(folder, machine)
     resume.check_same_cards(folder, {VIRTUAL + name: asdict(card) for name, card in all_cards().items()})
+    resume.check_same_inputs(folder, users_variables(None))
     load_summary(folder.path)  # damage shows now, so that any later error is known to be ours
 
 
 def in_rounds(trials: list[tuple[StoredCase, int]]) -> list[tuple[StoredCase, int]]:
-    """Rivals run side by side, and every other round runs backwards, so that a machine's drift falls on all alike."""
+    """Order trials by round, with every other round reversed, so that a machine's drift affects all cases alike."""
     places = {case.id: place for place, (case, _) in enumerate(trials)}
     return sorted(trials, key=lambda trial: (trial[1], places[trial[0].id] * (-1) ** trial[1]))
 
@@ -74,16 +82,18 @@ class OpenRun:
         self.launcher: Launcher = SlurmLauncher(hosts) if hosts else LocalLauncher(to.log)
         closing.callback(self.launcher.close)
         self.machine = self.launcher.survey()
+        for fault in self.machine.gpu_faults if self.machine.gpus else []:
+            to.log.print(f"{fault}, so the run uses the other {len(self.machine.gpus)}.", style="yellow")
         if self.earlier:
             check_resumable(self.earlier, self.machine)
 
     def resolve(self, asked: Sequence[Asked]) -> list[Case]:
-        """Sets up all that the cases need, and replaces each `auto`."""
+        """Set up everything that the cases need, and replace each `auto`."""
         log, cases = self._to.log, resolve.for_machine(asked, self.machine)
         for name, model in {s.model: c.settings.model for s, c in zip(asked, cases, strict=True)}.items():
             if name != model:
                 basis = "the free GPU memory and the largest batch" if self.machine.gpus else "a machine with no GPU"
-                log.print(f"{name} is {model}, chosen for {basis}.", style="dim")
+                log.print(f"For {name}, {model} was chosen to suit {basis}.", style="dim")
         self.launcher.set_up([case.settings for case in cases if not case.refusal])
         with log.status("Importing torch and the engines"):
             import_wandb(self._wandb_settings)
@@ -99,26 +109,30 @@ class OpenRun:
             self.folder = resume.begun(self._to.out, *about)
         else:
             self.folder = self._closing.enter_context(resume.locked_folder(None, *about))
-        self.results = RunResults(self.folder)
+        self.read_results()
         return self.folder
 
     def set_cases(self, cases: list[Case], swept: list[str], name: Namer = naming.variants) -> list[str]:
-        """Returns each case's id. Cases that have turned out alike share one."""
+        """Store the cases and return their ids. Cases that resolved to the same settings share one id."""
         distinct, places = resolve.distinct(cases)
         self.folder.set_cases(distinct, name([case.settings for case in distinct], swept))
-        self.results = RunResults(self.folder)
+        self.read_results()
         return [self.folder.cases[place].id for place in places]
+
+    def read_results(self) -> None:
+        self.results = RunResults(self.folder)
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
-        """However the block ends, what has finished is shown."""
+        """Report whatever has finished when the block ends, even if it ends with an error."""
         self.results.save()
         self._wandb = LiveWandb(self.folder, self._to.log, self._to.embedded)
         try:
             yield
         finally:
             self.launcher.close()
-            self.finished = FinishedRun(self.folder, self.results.report(self._wandb, self._to.console, self._to.log))
+            summary = self.results.report(self._wandb, self._to.console, self._to.log, self._to.verbose)
+            self.finished = FinishedRun(self.folder, summary)
 
     def run_cases(self) -> None:
         results = self.results
@@ -126,6 +140,8 @@ class OpenRun:
         if self.earlier:
             for warning in self.folder.warnings:
                 self._to.log.print(warning, style="yellow")
+            if resume.has_unknown_inputs(self.folder):
+                self._to.log.print(_UNKNOWN_INPUTS, style="yellow")
             self.folder.warnings = []  # what was left out is about to be done again
             left = waiting or next(results.further_rounds(), [])
             self._to.log.print(f"Resuming, with {units.count(len(left), 'trial')} left to do.")
@@ -133,13 +149,16 @@ class OpenRun:
         with contextlib.closing(SweepProgress(waiting, self._to.log)) as progress:
             self._launch([trial for trial in waiting if not trial[0].settings.virtual], progress)
             for trials in results.further_rounds():
-                self._to.log.print(f"A race is too close to call, so round {trials[0][1] + 1} is added.", style="dim")
+                self._to.log.print(
+                    f"A comparison is too close to call, so round {trials[0][1] + 1} is added.", style="dim"
+                )
                 progress.add(trials)
                 self._launch(trials, progress)
             # Last, or they would part the rounds. Users' scripts may need all the memory, or write the same files.
-            alone = any(case.settings.command for case, _ in predicted)
-            progress.at_once = 1 if alone else predictions_at_once(self.launcher, self.machine.cores)
-            self._launch(predicted, progress)
+            progress.at_once = predictions_at_once(self.launcher, self.machine.cores)
+            self._launch([trial for trial in predicted if not trial[0].settings.command], progress)
+            progress.at_once = 1
+            self._launch([trial for trial in predicted if trial[0].settings.command], progress)
 
     def _launch(self, trials: list[tuple[StoredCase, int]], progress: SweepProgress) -> None:
         def begun() -> Iterator[Trial]:
@@ -163,7 +182,7 @@ class OpenRun:
 
 @contextlib.contextmanager
 def open_run(asked: list[Asked], options: dict[str, Any], wandb: WandbSettings, to: Destination) -> Iterator[OpenRun]:
-    """`asked` and `options` are what a later command must repeat to resume this run."""
+    """Start or resume a run. A later command must repeat `asked` and `options` to resume it."""
     try:
         with contextlib.ExitStack() as closing:
             yield OpenRun(resume.request_of(asked, options), wandb, to, closing)
@@ -178,6 +197,7 @@ def open_run(asked: list[Asked], options: dict[str, Any], wandb: WandbSettings, 
 
 
 def run_sweep(sweep: Sweep, to: Destination) -> FinishedRun:
+    check_global_batches(sweep.cases)
     with open_run(sweep.cases, {}, sweep.wandb, to) as run:
         swept = naming.swept_keys(sweep.cases)
         if run.earlier and run.earlier.cases:  # they stay as they were resolved, whatever is free on the cards today

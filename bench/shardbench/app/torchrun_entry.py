@@ -1,4 +1,4 @@
-"""What bench/gpt2.py and bench/t5.py do before torch is imported: read one case from their arguments."""
+"""The entry point of bench/gpt2.py and bench/t5.py, which reads one case before torch is imported."""
 
 import argparse
 import os

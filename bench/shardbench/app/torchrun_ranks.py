@@ -13,7 +13,6 @@ import os
 import select
 import signal
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Iterator
@@ -38,20 +37,21 @@ from shardbench.schema.spec import TrialFiles
 from shardbench.store.folder import RunFolder, Trial
 from shardbench.store.mirror import Mirror, apply_changes
 from shardbench.store.resume import locked_folder
-from shardbench.worker.compat import features
-from shardbench.worker.describe import model_facts
-from shardbench.worker.engines import import_engines
-from shardbench.worker.rank import run_rank
+from shardbench.worker import features
+from shardbench.worker.loop.describe import model_facts
+from shardbench.worker.loop.engines import import_engines
+from shardbench.worker.loop.rank import run_rank
+from virtual_gpu.isolation.scratch import scratch_folder
 
 _PREFIX = f"shardbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-_LAST_WORDS_S = 1.0  # how long the other ranks' reports of a failure are waited for
+_FAILURE_REPORTS_S = 1.0  # how long the other ranks' reports of a failure are waited for
 
 
 def run(sweep: Sweep, out: Path | None) -> int:
-    """Returns the exit status."""
+    """Run this rank, and return its exit status."""
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if survey().gpus else "cpu")
-    with tempfile.TemporaryDirectory(prefix="shardbench-") as scratch:
-        return _lead(sweep, out, Path(scratch)) if os.environ["RANK"] == "0" else _follow(Path(scratch))
+    with scratch_folder() as scratch:
+        return _lead(sweep, out, scratch) if os.environ["RANK"] == "0" else _follow(scratch)
 
 
 def _join() -> Any:
@@ -88,7 +88,7 @@ def _lead(sweep: Sweep, out: Path | None, scratch: Path) -> int:
         try:
             os.close(lifeline)
             os.setsid()
-            os._exit(_write_up(folder, trial, watched))
+            os._exit(_report_run(folder, trial, watched))
         except BaseException:
             traceback.print_exc()
         finally:
@@ -121,12 +121,12 @@ def _follow(scratch: Path) -> int:
     faulthandler.dump_traceback_later(flat["timeout_s"])
     finished = run_rank(files.folder, {"store": store}, after_record=send)
     if not finished:
-        time.sleep(3 * _LAST_WORDS_S)  # once this rank exits, torchrun takes the store down
+        time.sleep(3 * _FAILURE_REPORTS_S)  # once this rank exits, torchrun takes the store down
     return int(not finished)
 
 
 def _gather(trial: Trial, watched: int) -> Iterator[None]:
-    """Yields after each look at the other ranks, until the trial is over or rank 0 is gone."""
+    """Copy the other ranks' files, yielding after each poll, until the trial is over or rank 0 is gone."""
     settings, mailbox = trial.case.settings, _mailbox()
     received = dict.fromkeys(range(1, settings.world_size), 0)
     deadline = time.monotonic() + settings.timeout_s
@@ -140,11 +140,11 @@ def _gather(trial: Trial, watched: int) -> Iterator[None]:
                     received[rank] += 1
         trial.refresh()
         if trial.failures:
-            deadline = min(deadline, time.monotonic() + _LAST_WORDS_S)
+            deadline = min(deadline, time.monotonic() + _FAILURE_REPORTS_S)
         yield
 
 
-def _write_up(folder: RunFolder, trial: Trial, watched: int) -> int:
+def _report_run(folder: RunFolder, trial: Trial, watched: int) -> int:
     leader, log, results = os.getppid(), make_console(stderr=True), RunResults(folder)
     results.save()
     wandb = LiveWandb(folder, log)

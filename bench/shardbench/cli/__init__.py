@@ -4,7 +4,7 @@ import re
 import signal
 import sys
 from dataclasses import replace
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -12,22 +12,14 @@ from shardbench.cli.accuracy import calibrate, selfcheck, validate
 from shardbench.cli.env import doctor, env_app
 from shardbench.cli.results import compare, publish, report
 from shardbench.cli.search import fit, plan, tune
-from shardbench.cli.shared import (
-    Arguments,
-    DryRun,
-    Out,
-    Sbatch,
-    Strict,
-    Submit,
-    finish,
-    read_sweep,
-    terminal,
-    write_job,
-)
+from shardbench.cli.shared import Arguments, DryRun, Out, RunMode, Sbatch, Strict, Submit, Verbose, read_sweep
 from shardbench.report.console import make_console
 from shardbench.schema import __version__
 from shardbench.schema.errors import BadInput, SetupFailed
 from shardbench.schema.paths import bundled
+
+if TYPE_CHECKING:
+    from shardbench.app.run import Destination, FinishedRun
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _HELP = {"help_option_names": ["-h", "--help"]}
@@ -57,44 +49,49 @@ def run(
     out: Out = None,
     sbatch: Sbatch = None,
     submit: Submit = False,
+    verbose: Verbose = False,
     dry_run: DryRun = False,
     strict: Strict = False,
+    headroom: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="Exit with 1 if a case leaves less of its GPU free.")
+    ] = None,
 ) -> None:
     """Run a sweep and print the comparison.
 
     CONFIG defaults to cfg/benchmark.yaml, and each key=value overrides it. Commas sweep a key. docs/settings.md lists
     the keys. What follows `--` is your own training command, which runs in place of our loop: see docs/commands.md.
 
-    Exit status: 0 when every case gave an answer, 1 when one crashed, timed out or diverged, 2 for bad input.
+    Exit status: 0 when every case gave an answer, 1 when one crashed, hung or diverged, 2 for bad input.
     """
     from shardbench.config.sweep import load_sweep
 
     sweep = read_sweep(arguments, _commands())
+    from shardbench.app.dry_run import preview
+
     if not arguments:  # a run that names a config or a setting does just what it names
         sweep = replace(sweep, cases_if_no_gpu=load_sweep(bundled("cfg/predicted.yaml"), []).cases)
-    if dry_run:
-        from shardbench.app.dry_run import preview
 
-        print(*preview(sweep, out), sep="\n")
-    elif sbatch or submit:
-        write_job("run", sweep, [*(arguments or []), *["--strict"] * strict], out, sbatch, submit)
-    else:
+    def start(to: "Destination") -> "FinishedRun":
         from shardbench.app.run import run_sweep
 
-        finish(lambda: run_sweep(sweep, terminal(out)), strict)
+        return run_sweep(sweep, to)
+
+    RunMode(out, strict, dry_run, sbatch, submit, verbose, headroom).start(
+        "run", arguments or [], sweep, lambda: preview(sweep, out), start
+    )
 
 
 app.add_typer(env_app, name="env")
-for _command in (fit, tune, plan, report, compare, publish, doctor, validate, calibrate):
+for _command in (fit, tune, plan, report, compare, publish, doctor, validate):
     app.command()(_command)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(
-    selfcheck
-)
+for _standalone in (calibrate, selfcheck):  # which read their own arguments, since they must start without typer
+    _passed_on = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(context_settings=_passed_on, add_help_option=False)(_standalone)
 
 
 @app.command(hidden=True)
 def node(number: int) -> None:
-    """What a run under Slurm starts on each node."""
+    """Serve one node of a run under Slurm."""
     from shardbench.launch.node import serve
 
     console = make_console(stderr=True)

@@ -25,13 +25,28 @@ def report(
 def compare(
     before: Annotated[Path, typer.Argument(metavar="A", help="The earlier run folder.")],
     after: Annotated[Path, typer.Argument(metavar="B", help="The later one.")],
-    threshold: Annotated[str | None, typer.Option(metavar="PERCENT", help="Exit with 1 if B is worse by more.")] = None,
+    max_slowdown: Annotated[str | None, typer.Option(metavar="PERCENT", help="Fail if B is slower by more.")] = None,
+    max_memory_growth: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="Fail if a peak grew by more.")
+    ] = None,
+    threshold: Annotated[str | None, typer.Option(metavar="PERCENT", help="Both of those limits at once.")] = None,
+    accept_changed_work: Annotated[
+        bool, typer.Option("--accept-changed-work", help="Apply the limits even where B does other work than A.")
+    ] = False,
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="text, json, markdown or junit.")] = "text",
 ) -> None:
-    """Set two runs side by side, case by case."""
+    """Set two runs side by side, case by case.
+
+    With a limit, the exit status is 1 if a case is beyond it, no longer trains or does other work, or if no case
+    trained in both runs.
+    """
+    from shardbench.analysis.regressions import Limits
     from shardbench.app.reports import compare_runs
 
-    limit = None if threshold is None else parse_percent("--threshold", threshold)
-    if compare_runs(before, after, limit, make_console()):
+    both = None if threshold is None else parse_percent("--threshold", threshold)
+    slowdown = both if max_slowdown is None else parse_percent("--max-slowdown", max_slowdown)
+    growth = both if max_memory_growth is None else parse_percent("--max-memory-growth", max_memory_growth)
+    if compare_runs(before, after, Limits(slowdown, growth, accept_changed_work), form.lower(), make_console()):
         raise typer.Exit(1)
 
 

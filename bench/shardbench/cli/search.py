@@ -1,61 +1,19 @@
 """The `fit`, `tune` and `plan` commands."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
-from shardbench.cli.shared import (
-    Arguments,
-    DryRun,
-    Out,
-    Sbatch,
-    Strict,
-    Submit,
-    finish,
-    read_sweep,
-    terminal,
-    write_job,
-)
+from shardbench.cli.shared import Arguments, DryRun, Out, RunMode, Sbatch, Strict, Submit, Verbose, read_sweep
 from shardbench.schema.errors import BadInput, nearest
 
-if TYPE_CHECKING:
-    from shardbench.app.run import FinishedRun
-    from shardbench.config.sweep import Sweep
-
 Most = Annotated[int | None, typer.Option("--max", metavar="N", min=1, help="Try nothing larger.")]
-_OUR_LOOP_ONLY = "{} chooses settings of our own loop, so it takes no command. Use fit, or sweep the command's vars."
+_OUR_LOOP_ONLY = "tune chooses settings of our own loop, so it takes no command. Use fit, or sweep the command's vars."
 Step = Annotated[int | None, typer.Option(metavar="N", min=1, help="Try only multiples of this.")]
 _CONFIRM = "Steps that the answer must survive: 50, or 10 on the virtual GPU."
 ConfirmSteps = Annotated[int | None, typer.Option(metavar="N", min=8, help=_CONFIRM)]
-
-
-@dataclass(frozen=True)
-class _Way:
-    """Whether a search runs here, is previewed, or goes into a Slurm job."""
-
-    out: Path | None
-    strict: bool
-    dry_run: bool
-    sbatch: Path | None
-    submit: bool
-
-    def go(
-        self,
-        command: str,
-        words: list[str],
-        sweep: "Sweep",
-        preview: Callable[[], list[str]],
-        run: "Callable[[], FinishedRun]",
-    ) -> None:
-        if self.dry_run:
-            print(*preview(), sep="\n")
-        elif self.sbatch or self.submit:
-            write_job(command, sweep, [*words, *["--strict"] * self.strict], self.out, self.sbatch, self.submit)
-        else:
-            finish(run, self.strict)
 
 
 def _words(arguments: list[str] | None, **options: Any) -> list[str]:
@@ -74,9 +32,10 @@ def fit(
     dry_run: DryRun = False,
     sbatch: Sbatch = None,
     submit: Submit = False,
+    verbose: Verbose = False,
 ) -> None:
     """Find each case's largest and fastest batch, and compare the engines."""
-    _search("fit", arguments, key, (step, most, confirm_steps), _Way(out, strict, dry_run, sbatch, submit))
+    _search("fit", arguments, key, (step, most, confirm_steps), RunMode(out, strict, dry_run, sbatch, submit, verbose))
 
 
 def tune(
@@ -90,12 +49,13 @@ def tune(
     dry_run: DryRun = False,
     sbatch: Sbatch = None,
     submit: Submit = False,
+    verbose: Verbose = False,
 ) -> None:
     """Find each case's largest and fastest chunk size."""
-    _search("tune", arguments, key, (step, most, confirm_steps), _Way(out, strict, dry_run, sbatch, submit))
+    _search("tune", arguments, key, (step, most, confirm_steps), RunMode(out, strict, dry_run, sbatch, submit, verbose))
 
 
-def _search(command: str, arguments: list[str] | None, key: str, limits: tuple[int | None, ...], way: _Way) -> None:
+def _search(command: str, arguments: list[str] | None, key: str, limits: tuple[int | None, ...], mode: RunMode) -> None:
     from shardbench.app import fit as search
     from shardbench.app.dry_run import preview_search
     from shardbench.search.keys import KEYS_OF
@@ -106,22 +66,19 @@ def _search(command: str, arguments: list[str] | None, key: str, limits: tuple[i
         raise BadInput(f"{command} searches {' or '.join(KEYS_OF[command])}, not '{key}'. {hint}")
     sweep = read_sweep(arguments)
     if command == "tune" and any(case.command for case in sweep.cases):
-        raise BadInput(_OUR_LOOP_ONLY.format("tune"))
+        raise BadInput(_OUR_LOOP_ONLY)
     options = search.FitOptions(key, *limits)
     words = _words(arguments, key=key, step=options.step, max=options.most, confirm_steps=options.confirm_steps)
     subjects = search.subjects_of(sweep, key)
-    way.go(
-        command,
-        words,
-        sweep,
-        lambda: preview_search(subjects, subjects, asdict(options), way.out, f"for a search of {key}"),
-        lambda: search.fit(sweep, options, terminal(way.out)),
-    )
+    preview = partial(preview_search, subjects, subjects, asdict(options), mode.out, f"for a search of {key}")
+    mode.start(command, words, sweep, preview, partial(search.fit, sweep, options))
 
 
 def plan(
     arguments: Arguments = None,
-    headroom: Annotated[str, typer.Option(metavar="PERCENT", help="Of each GPU, to stay free.")] = "10%",
+    headroom: Annotated[
+        str, typer.Option(metavar="PERCENT", help="The share of each GPU that must stay free.")
+    ] = "10%",
     host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A node's limit, as in 500GB.")] = None,
     most: Annotated[int | None, typer.Option("--max", metavar="N", min=1, help="The largest batch to try.")] = None,
     confirm_steps: ConfirmSteps = None,
@@ -130,6 +87,7 @@ def plan(
     dry_run: DryRun = False,
     sbatch: Sbatch = None,
     submit: Submit = False,
+    verbose: Verbose = False,
 ) -> None:
     """Choose the engine, sharding, splitting, checkpointing, offload and batch that train fastest.
 
@@ -138,8 +96,12 @@ def plan(
 
     \b
       shardbench plan model=gpt2-xl device=virtual:a100-40gb world_size=4
+      shardbench plan device=virtual:rtx-4090 -- python sft.py --bf16
+
+    For a command, it searches {batch_size}, {grad_accumulation} and any listed vars, or a Trainer's own arguments.
     """
     from shardbench.app import plan as search
+    from shardbench.app import plan_command
     from shardbench.app.dry_run import preview_search
     from shardbench.config.quantities import parse_bytes, parse_percent
     from shardbench.config.sources import has_command
@@ -147,16 +109,13 @@ def plan(
 
     host_bytes = None if host_memory is None else parse_bytes("--host-memory", host_memory)
     options = search.PlanOptions(parse_percent("--headroom", headroom), host_bytes, most, confirm_steps)
-    if has_command(arguments or []):
-        raise BadInput(_OUR_LOOP_ONLY.format("plan"))
-    sweep = read_sweep(arguments, default=None, defaults=SPACE)
+    sweep = read_sweep(arguments, default=None, defaults=[] if has_command(arguments or []) else SPACE)
+    words = _words(arguments, headroom=headroom, host_memory=host_memory, max=most, confirm_steps=confirm_steps)
     if any(case.command for case in sweep.cases):
-        raise BadInput(_OUR_LOOP_ONLY.format("plan"))
-    asked = search.asked_of(sweep, options)
-    _Way(out, strict, dry_run, sbatch, submit).go(
-        "plan",
-        _words(arguments, headroom=headroom, host_memory=host_memory, max=most, confirm_steps=confirm_steps),
-        sweep,
-        lambda: preview_search(asked, search.requested(sweep), asdict(options), out, "to choose among"),
-        lambda: search.plan(sweep, options, terminal(out)),
+        asked, requested, run = plan_command.asked_of(sweep), sweep.cases, plan_command.plan_command
+    else:
+        asked, requested, run = search.asked_of(sweep, options), search.requested(sweep), search.plan
+    preview = partial(preview_search, asked, requested, asdict(options), out, "to choose among")
+    RunMode(out, strict, dry_run, sbatch, submit, verbose).start(
+        "plan", words, sweep, preview, partial(run, sweep, options)
     )

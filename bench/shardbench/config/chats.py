@@ -1,4 +1,4 @@
-"""A column of conversations, in OpenAI's form or in ShareGPT's."""
+"""Reads a column of conversations, in OpenAI's form or in ShareGPT's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "
 def chat_columns(
     by_key: Mapping[str, str], first_rows: Sequence[Mapping[str, object]], asked: Sequence[str]
 ) -> tuple[str, ...]:
-    """Those that make up a conversation: the ones that were asked for, or else the usual ones. None for plain text."""
+    """The columns that make up a conversation: the `asked` ones, or the usual ones. Empty for plain text."""
 
     def holds_messages(key: str) -> bool:
         cells = (row.get(by_key.get(key, "")) for row in first_rows)
@@ -30,14 +30,14 @@ def read_chat(value: Any, column: str, place: str) -> Chat:
         value = [{"role": "system", "content": value}] if value else []
     try:
         if value is not None and not isinstance(value, list):
-            raise BadInput("is no list of messages")
+            raise BadInput("is not a list of messages")
         return [_message(message, number) for number, message in enumerate(value or [], 1)]
     except BadInput as error:
         raise BadInput(f"'{column}' in {place} {error}") from error
 
 
 def _message(message: Any, number: int) -> dict[str, str]:
-    """Parquet gives every message the keys of all, with nulls."""
+    """One message's role and content. Keys may be null, since Parquet gives every message the keys of all."""
     role = message.get("role") or message.get("from") if isinstance(message, dict) else None
     if not isinstance(role, str) or message.keys().isdisjoint(("content", "value", "tool_calls")):
         raise BadInput(f"has a message (number {number}) with neither 'role' and 'content' nor 'from' and 'value'")

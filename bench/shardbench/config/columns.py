@@ -1,4 +1,4 @@
-"""Which columns of a data file hold the input, and which the target."""
+"""Chooses the input and target columns of a data file."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class Columns(NamedTuple):
 
 
 def _clean(text: str) -> str:
-    """JSON can spell half a surrogate pair, which no tokenizer takes."""
+    """Normalise a cell's text, and replace lone surrogates, which JSON allows and no tokenizer takes."""
     return text.replace("\r\n", "\n").strip().encode(errors="replace").decode()
 
 
@@ -51,7 +51,7 @@ def key_of(name: str) -> str:
 
 
 def header_keys(settings: Settings) -> tuple[set[str], set[str]]:
-    """The names by which a header is known: those of an input, and those of a target."""
+    """The column names that identify a header line: those of an input, and those of a target."""
     source, target = settings.input_column, settings.target_column
     sources = _INPUTS if source == AUTO else [source, *source.split("+")]
     return set(map(key_of, sources)), set(_TARGETS) if target == AUTO else {key_of(target)}
@@ -94,7 +94,7 @@ def choose_columns(names: Iterable[str], first_rows: Sequence[Mapping[str, objec
 
 
 def _is_label(name: str, rows: Sequence[Mapping[str, object]]) -> bool:
-    """A few values over many rows say where each is from. They are not its text."""
+    """Whether a column has so few distinct values that it must be a label, such as where each row is from."""
     return 0 < 3 * len({str(row.get(name)) for row in rows}) <= len(set(map(str, rows)))
 
 

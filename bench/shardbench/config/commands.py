@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from shardbench.config.cards import virtual_card
 from shardbench.config.sources import Entry, Written
 from shardbench.schema import commands
 from shardbench.schema.common_settings import VIRTUAL
@@ -16,12 +15,12 @@ from shardbench.schema.errors import BadInput
 from shardbench.schema.facts import Machine
 from shardbench.schema.settings import SCRIPT, VARS, Asked, Case, Settings
 
-_OF_A_SHELL = re.compile(r"\|\|?|&&?|;|\d?>>?(&\d)?|<")
+_SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|\d?>>?(&\d)?|<")
 _SETTLED_LATER = ("device", "world_size", "precision")
 
 
 def as_override(words: list[str]) -> str:
-    """What follows `--`, as a `key=value` argument."""
+    """Turn the words after `--` into a `command=...` argument."""
     if not words:
         raise BadInput("no command follows `--`. Write one, as in: -- torchrun --nproc-per-node 8 train.py")
     # One word with spaces is a whole command that was put in quotes.
@@ -30,7 +29,7 @@ def as_override(words: list[str]) -> str:
 
 
 def whole_commands(entry: Entry) -> Entry:
-    """A list sweeps, like any other, unless it is plainly the words of one command."""
+    """Join a list into one command if it is plainly that command's words. Any other list is a sweep."""
     texts = [written.text for written in entry.values]
     if len(texts) == 1 or all(" " in text or text.endswith(".sh") for text in texts):
         return entry
@@ -46,15 +45,15 @@ def parse_command(text: str) -> str:
         raise BadInput(f"command cannot be split into words: {str(error).lower()}.") from error
     if not commands.program_of(words):
         raise BadInput("command names no program.")
-    if operators := [word for word in shlex.split(text, posix=False) if _OF_A_SHELL.fullmatch(word)]:
+    if operators := [word for word in shlex.split(text, posix=False) if _SHELL_OPERATOR.fullmatch(word)]:
         raise BadInput(f"no shell reads command, so '{operators[0]}' would be an argument. Write: bash -c '...'")
     return shlex.join(words)
 
 
 def with_defaults(values: dict[str, Any], where: Mapping[str, str]) -> dict[str, Any]:
-    """The values of one case. Refuses a key that would do nothing, and a placeholder that nothing fills."""
+    """Add a command's defaults to a case. Refuse a key that would do nothing, or a placeholder with no value."""
     if "command" not in values:
-        if unused := [key for key in values if key.startswith(VARS)]:
+        if unused := [key for key in values if key.startswith(VARS) or (key == "training_arguments" and values[key])]:
             raise BadInput(f"{where[unused[0]]}: {unused[0]} is for a command, and this case has none.")
         return values
     defaults: dict[str, Any] = {"model": SCRIPT, "engine": SCRIPT}
@@ -72,8 +71,16 @@ def with_defaults(values: dict[str, Any], where: Mapping[str, str]) -> dict[str,
     return defaults | ({"seq_len": 512} if "seq_len" in used else {}) | values
 
 
+def check_global_batches(cases: list[Asked]) -> None:
+    """Only a plan holds a command's global batch, unless a placeholder takes it."""
+    for case in (case for case in cases if case.command and case.global_batch_size != AUTO):
+        if "global_batch_size" not in commands.keys_used(case.flat()):
+            lacking = "the command has no {global_batch_size}"
+            raise BadInput(f"global_batch_size would do nothing, since {lacking}. `plan` can hold it.")
+
+
 def _check_spelling(known: dict[str, Any], where: str) -> None:
-    """Braces in a word with spaces belong to an inline program, unless they nearly name a setting."""
+    """Refuse unknown placeholders. Braces in a word with spaces are inline code, unless they nearly name a key."""
     names = [key.removeprefix(VARS) for key in known]
     for word in shlex.split(known["command"]):
         for name in (name for name in commands.placeholders(word) if not commands.key_for(name, known)):
@@ -84,7 +91,7 @@ def _check_spelling(known: dict[str, Any], where: str) -> None:
 
 
 def command_case(asked: Asked, machine: Machine) -> Case:
-    """`world_size` stays `auto` unless the command is told it: its launcher decides."""
+    """Resolve a command's settings. `world_size` is left to its launcher, unless the command has a placeholder."""
     device = chosen(asked.device, "cuda" if machine.gpus else "cpu")
     gpus, used = [] if device == "cpu" else machine.gpus, commands.keys_used(asked.flat())
     settings = replace(asked, device=device, alloc_conf=chosen(asked.alloc_conf, machine.alloc_conf))
@@ -93,8 +100,7 @@ def command_case(asked: Asked, machine: Machine) -> Case:
         settings = replace(settings, precision=chosen(asked.precision, usual))
     if "world_size" in used:
         settings = replace(settings, world_size=chosen(asked.world_size, len(gpus) or 2))
-    if card := virtual_card(settings):
-        outside = chosen(asked.outside_allocator_mib, card.outside_mib)
-        settings = replace(settings, outside_allocator_mib=outside, repeats=1, threads=1)
+    if settings.virtual:
+        settings = replace(settings, repeats=1, threads=1)
     refusal = "this machine shows no GPU: use device=cpu, or predict, as in device=virtual:h100-80gb"
     return Case(cast(Settings, settings), refusal if device != "cpu" and not gpus else None)

@@ -12,22 +12,20 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from shardbench.config import records
 from shardbench.config.chats import read_chat
-from shardbench.config.columns import Columns, Row, choose_columns, header_keys, key_of
-from shardbench.config.decoding import detect_encoding
+from shardbench.config.columns import Columns, Row, choose_columns, header_keys
+from shardbench.config.text_files import SAMPLE_BYTES, Header, encoding_of, top_lines
 from shardbench.schema.declare import AUTO, chosen
 from shardbench.schema.errors import BadInput
 from shardbench.schema.settings import Settings
 from shardbench.schema.spec import WINDOW
 
 _LONGEST_LINE = 2**24
-_MOST_TITLE_LINES = 20
 _ROWS_LOOKED_AT = 1000  # to choose the columns
 _MOST_CHARACTERS_A_TOKEN = 8  # on average, under any usual tokenizer
-_DELIMITERS = ",;\t|"
 
 
 @dataclass
@@ -41,7 +39,7 @@ class Rows:
     columns: Columns | None = None
 
     def __str__(self) -> str:
-        """How the file was understood, since a wrong guess at a column would otherwise go unseen."""
+        """Say how the file was read, so that a wrong choice of column or encoding is seen."""
         text = f"read {len(self.kept):,} rows"
         if not self.encoding.lower().startswith("utf"):
             text += f" as {self.encoding} (encoding= chooses another)"
@@ -68,7 +66,7 @@ def _kind(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Lines:
-    """Each pass starts from the top, and decodes only the lines that are asked for."""
+    """A file's lines. Each iteration starts from the top, and decodes only as far as it goes."""
 
     path: Path
     encoding: str
@@ -96,7 +94,7 @@ def rows_needed(settings: Settings) -> int:
 
 
 def check_data(cases: list[Settings]) -> list[str]:
-    """How each data file is understood, as far as its longest case reads it."""
+    """Read each data file as far as its longest case needs, and say how it was read."""
     longest = {reading_of(case): case for case in sorted(cases, key=rows_needed) if case.data != "synthetic"}
     return [f"{Path(case.data).name}: {read_rows(Path(case.data), case)}" for case in longest.values()]
 
@@ -111,7 +109,7 @@ def read_rows(path: Path, settings: Settings) -> Rows:
     try:
         with _open(path, "rb") as file:
             given = "utf-8" if reader is _parquet else settings.encoding
-            lines = Lines(path, detect_encoding(file) if given == AUTO else given)
+            lines = Lines(path, encoding_of(file.read(SAMPLE_BYTES)) if given == AUTO else given)
         rows = _read_csv(lines, settings) if reader is _csv else _read(lines, reader, settings)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BadInput(f"{path} is not valid gzip: {error}") from error
@@ -120,19 +118,15 @@ def read_rows(path: Path, settings: Settings) -> Rows:
     except UnicodeError as error:
         encoding = lines.encoding.removesuffix("-sig")
         raise BadInput(f"{path} is not {encoding} throughout. Save it as UTF-8, or give encoding=.") from error
-    except BadInput as error:
+    except (BadInput, csv.Error) as error:
         raise BadInput(f"{path}: {error}") from error
     if not rows.kept:
         raise BadInput(f"{path} holds no text to train on")
     return rows
 
 
-class _BadQuoting(BadInput):
-    pass
-
-
 def _read(lines: Lines, reader: Callable[[Lines, Settings, Rows], Iterator[Row]], settings: Settings) -> Rows:
-    """A packed sample takes several rows, which only the tokenizer could count."""
+    """Read as many rows as the case needs. With packing that is estimated from their characters."""
     rows, wanted, characters = Rows(lines.encoding), rows_needed(settings), 0
     enough = _MOST_CHARACTERS_A_TOKEN * _packed_length(settings) * settings.total_steps * settings.samples_per_step
     for row in reader(lines, settings, rows):
@@ -148,100 +142,73 @@ def _read(lines: Lines, reader: Callable[[Lines, Settings, Rows], Iterator[Row]]
     return rows
 
 
+class _BadQuoting(BadInput):
+    pass
+
+
 def _read_csv(lines: Lines, settings: Settings) -> Rows:
     try:
         return _read(lines, _csv, settings)
-    except _BadQuoting as error:
-        # A quote after a space may be part of the text, and most TSV has no quoting at all.
-        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 2 if _kind(lines.path) == ".tsv" else 1]:
-            with contextlib.suppress(_BadQuoting):
-                return _read(lines, functools.partial(_csv, spaced=False, quoting=quoting), settings)
-        raise error
+    except _BadQuoting:
+        with contextlib.suppress(BadInput):  # most TSV has no quoting at all, so its quotes are text
+            return _read(lines, functools.partial(_csv, quoting=csv.QUOTE_NONE), settings)
+        raise
 
 
-class _Header(NamedTuple):
-    """A line under one delimiter. The greater is the likelier."""
-
-    known: int
-    names: int
-    cells: int
-    preference: int
-    above: int
-    delimiter: str
-
-
-def _find_header(lines: Lines, settings: Settings) -> tuple[int, str]:
-    """How many lines lie above the header, and its delimiter. It is the first line that names the input column."""
-    sources, targets = header_keys(settings)
-
-    def as_header(above: int, line: str, delimiter: str) -> _Header:
-        cells = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True), [])
-        names = [key_of(cell) for cell in cells if cell.strip()]
-        known = 0 if sources.isdisjoint(names) else 1 if targets.isdisjoint(names) else 2
-        return _Header(known, len(names), len(cells), -_DELIMITERS.index(delimiter), above, delimiter)
-
-    top = itertools.islice(enumerate(lines), _MOST_TITLE_LINES + 1)
-    found = [max(as_header(above, line, d) for d in _DELIMITERS) for above, line in top if line.strip()]
-    found = [header for header in found if header.names]
-    for header, below in itertools.zip_longest(found, found[1:]):
-        # A title may be the one word "Text".
-        if header.known and not (header.names == 1 and below and below.known == 2):
-            return header.above, header.delimiter
-    # Then the first line of several fields, so that the error lists the real columns.
-    return next(((header.above, header.delimiter) for header in found if header.names > 1), (0, ","))
+def _find_header(lines: Lines, settings: Settings) -> Header | None:
+    """The first line that names the input column."""
+    (sources, targets), top = header_keys(settings), top_lines(lines)
+    for header, below in itertools.zip_longest(top, top[1:]):
+        is_title = len(header.names) == 1 and below and below.names & sources and below.names & targets  # as "Text" is
+        if header.names & sources and not is_title:
+            return header
+    # Otherwise the first line with several fields, so that the error lists the real columns.
+    return max(top, key=lambda header: len(header.names) > 1, default=None)
 
 
-def _csv(
-    lines: Lines, settings: Settings, rows: Rows, spaced: bool = True, quoting: Any = csv.QUOTE_MINIMAL
-) -> Iterator[Row]:
+def _csv(lines: Lines, settings: Settings, rows: Rows, quoting: Any = csv.QUOTE_MINIMAL) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_LINE)
-    try:
-        above, delimiter = _find_header(lines, settings)
-    except csv.Error as error:
-        raise BadInput(f"its first lines are not valid CSV: {error}") from error
+    if not (found := _find_header(lines, settings)):
+        return
+    above, dialect, _ = found
     rows.title_lines = sum(bool(line.strip()) for line in itertools.islice(lines, above))
-    # Unless the header is spaced too, a quote after a space is part of the text.
-    spaced = spaced and f"{delimiter} " in next(itertools.islice(lines, above, None), "")
-    below = itertools.islice(lines, above, None)
-    table = csv.reader(below, delimiter=delimiter, strict=True, skipinitialspace=spaced, quoting=quoting)
+    table = csv.reader(itertools.islice(lines, above, None), dialect, strict=True, quoting=quoting)
     filled = (cells for cells in table if any(cell.strip() for cell in cells))
     try:
-        header = next(filled, None)
-        if header is None:
-            return
-        if not spaced and any(name.lstrip().startswith('"') for name in header):
-            raise csv.Error("its header is quoted")
+        header = next(filled)
         numbered = ((above + table.line_num, cells) for cells in filled)
         first = list(itertools.islice(numbered, _ROWS_LOOKED_AT))
         columns = choose_columns(header, [dict(itertools.zip_longest(header, cells)) for _, cells in first], settings)
         rows.columns = columns
         for line, cells in itertools.chain(first, numbered):
-            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            if dialect.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                 rows.joined_lines += 1
             row = dict(zip(header, cells, strict=False))
             if any(cell.strip() for cell in cells[len(header) :]) or not set(columns.names) <= row.keys():
                 raise BadInput(f"line {line} has {len(cells)} fields, but the header has {len(header)}")
             yield columns.row(row)
     except csv.Error as error:
-        raise _BadQuoting(f"line {above + table.line_num} is not valid CSV: {error}") from error
+        may_be_unquoted = dialect.delimiter == "\t" or dialect.skipinitialspace
+        kind = _BadQuoting if may_be_unquoted else BadInput
+        raise kind(f"line {above + table.line_num} is not valid CSV: {error}") from error
 
 
 def _json(lines: Lines, settings: Settings, rows: Rows) -> Iterator[Row]:
-    """Either name may hold an array, which is read whole, or an object on each line."""
+    """Read JSON or JSON Lines, whatever the file's suffix. An array is read whole."""
     with _open(lines.path, "rt", encoding=lines.encoding) as file:
         start = file.read(4096).removeprefix("\ufeff")
         is_whole = re.match(r"\s*(\[\s*[]{]|[\[{][ \t]*\n)", start)
-        array = list(records.of_json_document(start + file.read())) if is_whole else None
-    return _of_records(lambda: records.of_json_lines(lines) if array is None else iter(array), settings, rows)
+        array = list(records.json_document(start + file.read())) if is_whole else None
+    return _rows_from_records(lambda: records.json_lines(lines) if array is None else iter(array), settings, rows)
 
 
 def _parquet(lines: Lines, settings: Settings, rows: Rows) -> Iterator[Row]:
     if lines.path.suffix.lower() == ".gz":
         raise BadInput("Parquet is compressed inside, and cannot be read through gzip. Unpack it with gunzip.")
-    return _of_records(lambda: records.of_parquet(lines.path), settings, rows)
+    return _rows_from_records(lambda: records.parquet(lines.path), settings, rows)
 
 
-def _of_records(read: Callable[[], records.Records], settings: Settings, rows: Rows) -> Iterator[Row]:
+def _rows_from_records(read: Callable[[], records.Records], settings: Settings, rows: Rows) -> Iterator[Row]:
     needed = itertools.islice(read(), rows_needed(settings))
     names = dict.fromkeys(name for _, record in needed for name in record)  # any record may lack one
     if not names:

@@ -1,4 +1,4 @@
-"""Which environment a case runs in, and why it cannot run in one."""
+"""Chooses the environment that a case runs in, or says why it cannot run in one."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from shardbench.schema.settings import Asked, Settings
 
 
 def with_environments(sweep: Sequence[Asked], machine: Machine) -> list[Asked]:
-    """One environment for all the run's engines and cards if there is one, so that versions never differ by accident.
+    """Choose environments, the same one for every case if possible, so that versions never differ by accident.
 
     A case that none suits gets one that has its engine, to be refused in.
     """
@@ -20,16 +20,16 @@ def with_environments(sweep: Sequence[Asked], machine: Machine) -> list[Asked]:
     open_offers = [offer for case, offer in zip(sweep, offers, strict=True) if case.env == AUTO and offer]
     common = [name for name in ENVIRONMENTS if all(name in offer for offer in open_offers)]
     return [
-        replace(case, env=chosen(case.env, ((common or offer) if offer else _having(case))[0]))
+        replace(case, env=chosen(case.env, ((common or offer) if offer else _with_engine(case))[0]))
         for case, offer in zip(sweep, offers, strict=True)
     ]
 
 
 def environment_refusal(settings: Settings, machine: Machine) -> str | None:
-    """What is known before anything is downloaded."""
+    """Why a case cannot run in its environment, as far as is known before any download."""
     if settings.env not in ENVIRONMENTS:
         return None
-    if settings.env not in _having(settings):
+    if settings.env not in _with_engine(settings):
         return f"the {settings.env} environment has no {settings.engine}: {_advice(settings, machine)}"
     if obstacle := ENVIRONMENTS[settings.env].obstacle(_used(settings, machine)):
         return f"the {settings.env} environment {obstacle}: {_advice(settings, machine)}"
@@ -55,19 +55,19 @@ def stack_refusal(settings: Settings, stack: Stack, machine: Machine) -> str | N
 
 
 def _used(settings: Asked, machine: Machine) -> Machine:
-    """The machine with just the cards that the case trains on. A virtual one needs no driver."""
+    """The machine with only the GPUs that the case trains on. A virtual GPU needs no driver."""
     if card := virtual_card(settings):
         return replace(machine, gpus=[Gpu(card.title, 0, 0, card.architecture)], driver_cuda=None)
     return replace(machine, gpus=[]) if settings.device == "cpu" else machine
 
 
-def _having(settings: Asked) -> list[str]:
+def _with_engine(settings: Asked) -> list[str]:
     return [name for name, environment in ENVIRONMENTS.items() if settings.engine in environment.engines]
 
 
 def _suitable(settings: Asked, machine: Machine) -> list[str]:
     used = _used(settings, machine)
-    return [name for name in _having(settings) if not ENVIRONMENTS[name].obstacle(used)]
+    return [name for name in _with_engine(settings) if not ENVIRONMENTS[name].obstacle(used)]
 
 
 def _advice(settings: Settings, machine: Machine) -> str:
@@ -76,4 +76,4 @@ def _advice(settings: Settings, machine: Machine) -> str:
         return f"use env={others[0]}"
     if not suitable and _suitable(settings, replace(machine, driver_cuda=None)):
         return "upgrade the driver"
-    return f"name a Python of your own with env=PATH, whose torch suits the card and which has {settings.engine}"
+    return f"name a Python of your own with env=PATH, whose torch suits the GPU and which has {settings.engine}"

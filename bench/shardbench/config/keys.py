@@ -13,7 +13,7 @@ from shardbench.config import commands, named_values, old_names
 from shardbench.config.cards import all_cards
 from shardbench.config.quantities import parse_bytes, with_exponent
 from shardbench.config.sources import Entry, Written
-from shardbench.schema.common_settings import Lora, Quirks
+from shardbench.schema.common_settings import Fp8, Lora, Quirks
 from shardbench.schema.declare import AUTO
 from shardbench.schema.engines import ENGINES
 from shardbench.schema.errors import BadInput, nearest
@@ -49,7 +49,7 @@ class Key:
             return AUTO
         if self.choices:
             return _choose(self.name, text, self.choices + ([AUTO] if self.default == AUTO not in self.choices else []))
-        if self.name == "memory_limit":
+        if self.name in ("memory_limit", "host_memory"):
             return parse_bytes(self.name, text)
         value: Any = text
         if self.type is int and "e" in (number := with_exponent(text) if self.name == "train_tokens" else text).lower():
@@ -81,7 +81,7 @@ def _keys(declaration: type, prefix: str = "") -> Iterator[Key]:
 
 
 _SECTIONS: dict[str, type] = {"": Settings, "quirks.": Quirks, "wandb.": WandbSettings, "slurm.": SlurmSettings}
-_SECTIONS |= {"lora.": Lora}
+_SECTIONS |= {"lora.": Lora, "fp8.": Fp8}
 _SECTIONS |= {f"{name}.": engine.options for name, engine in ENGINES.items()}
 KEYS = {key.name: key for prefix, declaration in _SECTIONS.items() for key in _keys(declaration, prefix)}
 
@@ -113,7 +113,7 @@ def check(entries: Iterable[Entry]) -> dict[str, Checked]:
 
 
 def _one_list(entry: Entry) -> Entry:
-    """As peft takes them, plain names are one list. Values that are whole lists themselves sweep."""
+    """Join plain module names into one list, as peft takes them. Values that are already lists are a sweep."""
     texts = [written.text for written in entry.values]
     if len(texts) == 1 or any("+" in text or text in ("", "all-linear", "none", AUTO) for text in texts):
         return entry
@@ -151,7 +151,7 @@ def _value(entry: Entry, written: Written) -> Any:
             return value
         if entry.key.startswith(f"{PRICE}."):
             if (card := entry.key.removeprefix(f"{PRICE}.")) not in all_cards():
-                raise BadInput(f"there is no card '{card}' to price. Did you mean '{nearest(card, all_cards())}'?")
+                raise BadInput(f"there is no GPU model '{card}' to price. Did you mean '{nearest(card, all_cards())}'?")
             return replace(KEYS[PRICE], name=entry.key).parse(written.text)
         value = KEYS[entry.key].parse(written.text)
         resolve = named_values.RESOLVERS.get(entry.key)
@@ -161,7 +161,7 @@ def _value(entry: Entry, written: Written) -> Any:
 
 
 def _untyped(text: str) -> Any:
-    """A transformers config has no schema to ask, so the text decides its own type."""
+    """Infer a value's type from its text, since a transformers config has no schema."""
     words = {"true": True, "yes": True, "false": False, "no": False, "null": None}
     if text.lower() in words:
         return words[text.lower()]

@@ -21,7 +21,7 @@ _ALLOCATOR_VALUES = {
 
 
 def _existing(text: str, base: Path) -> Path | None:
-    """Beside the config first, then in the working folder. Links are kept: a venv's Python is one."""
+    """Find a path beside the config, or else in the working folder. Links are kept, as a venv's Python is one."""
     try:
         paths = [Path(os.path.normpath(start / Path(text).expanduser())) for start in (base, Path.cwd())]
         return next((path for path in paths if path.exists()), None)
@@ -43,7 +43,7 @@ def _model(text: str, base: Path) -> str:
     found = _folder_or_hub_id(text, base)
     if found is None:
         hint = f"Did you mean '{nearest(text, names)}'? A model on the hub needs its owner, as in OWNER/{text}."
-        raise BadInput(f"model '{text}' is no preset or folder. {hint}")
+        raise BadInput(f"model '{text}' is not a preset or a folder. {hint}")
     if Path(found).is_absolute() and not (Path(found) / "config.json").is_file():
         raise BadInput(f"the model folder {found} has no config.json.")
     return found
@@ -52,7 +52,7 @@ def _model(text: str, base: Path) -> str:
 def _tokenizer(text: str, base: Path) -> str:
     found = "bytes" if text.lower() == "bytes" else _folder_or_hub_id(text, base)
     if found is None:
-        raise BadInput(f"tokenizer '{text}' is no folder or hub id (owner/name). Did you mean 'bytes'?")
+        raise BadInput(f"tokenizer '{text}' is not a folder or a hub id (owner/name). Did you mean 'bytes'?")
     return found
 
 
@@ -96,7 +96,9 @@ def _env(text: str, base: Path) -> str:
     if path and path.is_file() and os.access(path, os.X_OK):
         return str(path)
     names = ["auto", *ENVIRONMENTS]
-    raise BadInput(f"env '{text}' is no environment, conda:NAME or Python. Did you mean '{nearest(text, names)}'?")
+    raise BadInput(
+        f"env '{text}' is not an environment, conda:NAME or a Python. Did you mean '{nearest(text, names)}'?"
+    )
 
 
 def _alloc_conf(text: str, base: Path) -> str:

@@ -19,7 +19,7 @@ OLD_NAMES = (*_RENAMED, _OFFLOAD, _MIXED, _FP16)
 
 
 def translate(entries: list[Entry], as_bool: Callable[[str, Written], bool]) -> list[Entry]:
-    """`entries` are those of one place: a file, one of its cases, or the command line."""
+    """Rename the study's keys among the entries of one file, one of its cases, or the command line."""
     switches = {entry.key: entry for entry in entries if entry.key in (_MIXED, _FP16)}
     translated = []
     for entry in entries:

@@ -8,7 +8,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?(?:e\+?\d\d?)?)\s*(?:([kmgt])i?)?b?
 
 
 def parse_bytes(name: str, text: str) -> int:
-    """A GB is 2^30 bytes here, as it is on a card's label."""
+    """Parse a size. A GB is 2^30 bytes here, as it is on a GPU's label."""
     found = _SIZE.fullmatch(text.strip())
     size = int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower())) if found else 0
     if not 2**20 <= size <= 2**50:
@@ -17,7 +17,7 @@ def parse_bytes(name: str, text: str) -> int:
 
 
 def parse_percent(name: str, text: str) -> float:
-    """As a fraction."""
+    """Parse a percentage, and return it as a fraction."""
     try:
         value = float(text.strip().removesuffix("%"))
     except ValueError:
@@ -28,6 +28,6 @@ def parse_percent(name: str, text: str) -> float:
 
 
 def with_exponent(text: str) -> str:
-    """`2B` as `2e9`, and likewise K, M and T."""
+    """Rewrite `2B` as `2e9`, and likewise K, M and T."""
     exponent = {"k": 3, "m": 6, "b": 9, "t": 12}.get(text[-1:].lower())
     return f"{text[:-1].strip()}e{exponent}" if exponent else text

@@ -1,4 +1,4 @@
-"""The records of a JSON, JSON Lines or Parquet file, each with its place for a message."""
+"""Reads the records of a JSON, JSON Lines or Parquet file, each with its position for error messages."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -29,12 +29,12 @@ def _objects(placed: Iterable[tuple[str, Any]]) -> Records:
         yield place, record
 
 
-def of_json_lines(lines: Iterable[str]) -> Records:
+def json_lines(lines: Iterable[str]) -> Records:
     return _objects((f"line {number}", _decoded(line, number)) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def of_json_document(text: str) -> Records:
-    """An array, or an object that has one array of objects in it, as in {"data": [...]}."""
+def json_document(text: str) -> Records:
+    """The records of an array, or of an object that has one array of objects, as in {"data": [...]}."""
     whole = _decoded(text, 1)
     if isinstance(whole, dict):
         arrays = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
@@ -44,7 +44,7 @@ def of_json_document(text: str) -> Records:
     return _objects((f"item {number}", item) for number, item in enumerate(whole, 1))
 
 
-def of_parquet(path: Path) -> Records:
+def parquet(path: Path) -> Records:
     try:
         import pyarrow
         import pyarrow.parquet

@@ -11,8 +11,9 @@ from shardbench.config.commands import command_case
 from shardbench.config.environments import environment_refusal, stack_refusal, with_environments
 from shardbench.config.model_checks import model_refusal, training_refusal
 from shardbench.config.sizing import largest_fitting
-from shardbench.schema.declare import chosen
+from shardbench.schema.declare import AUTO, chosen
 from shardbench.schema.engines import ENGINES
+from shardbench.schema.errors import SetupFailed
 from shardbench.schema.facts import Gpu, Machine
 from shardbench.schema.model_facts import ModelFacts
 from shardbench.schema.presets import AUTO_PRESETS, PRESETS
@@ -23,12 +24,15 @@ _RANKS_PER_CORE = 8
 
 
 def for_machine(sweep: Sequence[Asked], machine: Machine) -> list[Case]:
-    """All that can be decided with no worker."""
-    ours = iter(_of_our_loop([settings for settings in sweep if not settings.command], machine))
+    """Resolve every setting that can be decided without a worker."""
+    if machine.gpu_faults and not machine.gpus and any(case.device in (AUTO, "cuda") for case in sweep):
+        advice = "Check it with nvidia-smi, or give device=cpu or a virtual GPU."
+        raise SetupFailed(f"{'; '.join(machine.gpu_faults)}, so no GPU can be used. {advice}")
+    ours = iter(_loop_cases([settings for settings in sweep if not settings.command], machine))
     return [command_case(each, seen_by(each, machine)) if each.command else next(ours) for each in sweep]
 
 
-def _of_our_loop(sweep: Sequence[Asked], machine: Machine) -> list[Case]:
+def _loop_cases(sweep: Sequence[Asked], machine: Machine) -> list[Case]:
     cases = [_placed(settings, seen_by(settings, machine)) for settings in with_environments(sweep, machine)]
 
     def free_bytes(case: Settings) -> int:
@@ -44,15 +48,15 @@ def _of_our_loop(sweep: Sequence[Asked], machine: Machine) -> list[Case]:
 
 
 def seen_by(settings: Asked, machine: Machine) -> Machine:
-    """A virtual case has as many nodes of its card as it likes."""
+    """The machine as a case sees it. A virtual case has as many nodes of its GPU model as it wants."""
     if not (card := virtual_card(settings)):
         return machine
     gpus = [Gpu(card.title, card.memory_bytes, card.memory_bytes, card.architecture)] * card.gpus_per_node
-    return replace(machine, gpus=gpus, nodes=2**16, alloc_conf="default")
+    return replace(machine, gpus=gpus, nodes=2**16)
 
 
 def for_workers(cases: list[Case], machine: Machine) -> list[Case]:
-    """The rest, once workers have described the models and libraries.
+    """Resolve the remaining settings, once workers have described the models and libraries.
 
     Cases that may be compared, which are those of one model and source, get the same kernels.
     """
@@ -70,14 +74,14 @@ def for_workers(cases: list[Case], machine: Machine) -> list[Case]:
 
 
 def _kernels(described: list[tuple[Settings, ModelFacts]]) -> tuple[Any, Any]:
-    """The attention and the checkpointing method."""
+    """The attention kernel and the checkpointing method that all the described cases support."""
     methods = [facts.checkpoint_impl for settings, facts in described if settings.activation_checkpointing]
     methods += [["torch"] for settings, _ in described if settings.checkpoints_selectively]
     return _shared([facts.attention for _, facts in described], "eager"), _shared([*filter(None, methods)], "torch")
 
 
 def distinct(cases: list[Case]) -> tuple[list[Case], list[int]]:
-    """Cases that have turned out alike run once. Also gives each case's place among those that run."""
+    """Drop duplicate cases. Also return each original case's index among those that remain."""
     keys = [json.dumps(case.settings.flat(), sort_keys=True) for case in cases]
     kept = dict(zip(keys, cases, strict=True))
     places = {key: place for place, key in enumerate(kept)}
@@ -90,14 +94,13 @@ def _shared(offers: list[list[str]], otherwise: str) -> Any:
 
 
 def _placed(settings: Asked, machine: Machine) -> Settings:
-    """Only what depends on the model or on the libraries is still `auto` after this."""
+    """Resolve the settings that depend on the machine. Those that depend on the model or libraries stay `auto`."""
     device = chosen(settings.device, "cuda" if machine.gpus else "cpu")
     gpus = [] if device == "cpu" else machine.gpus
-    if card := virtual_card(settings):
+    if settings.virtual:
         nodes = chosen(settings.nodes, 0)
-        outside = chosen(settings.outside_allocator_mib, card.outside_mib)
         settings = replace(settings, world_size=chosen(settings.world_size, nodes * len(gpus) or 2))
-        settings = replace(settings, outside_allocator_mib=outside, repeats=1, threads=1)
+        settings = replace(settings, repeats=1, threads=1)
     per_node = len(gpus) or (2 if machine.nodes == 1 else 1)
     world_size = chosen(settings.world_size, per_node * chosen(settings.nodes, machine.nodes))
     nodes = chosen(settings.nodes, min(machine.nodes, -(-world_size // per_node)))
@@ -107,6 +110,7 @@ def _placed(settings: Asked, machine: Machine) -> Settings:
         world_size=world_size,
         nodes=nodes,
         precision=chosen(settings.precision, "bf16" if all(gpu.has_bf16 for gpu in gpus) else "fp16"),
+        microbatches=chosen(settings.microbatches, settings.pipeline_parallel),
         alloc_conf=chosen(settings.alloc_conf, machine.alloc_conf if gpus else "default"),
         threads=chosen(settings.threads, max(1, machine.cores * nodes // world_size)),
     )
@@ -151,9 +155,16 @@ def _refusal(settings: Settings, machine: Machine) -> str | None:
         if not machine.gpus:
             return "this machine shows no GPU: use device=cpu"
         if (needed := settings.layout.ranks_per_node) > len(machine.gpus):
+            if settings.virtual:
+                fix = "use more nodes, or raise its gpus_per_node in cards.yaml"
+                return (
+                    f"it needs {needed} GPUs on a node, and a node of {settings.device} has {len(machine.gpus)}: {fix}"
+                )
             return f"it needs {needed} GPUs on a machine, and this one shows {len(machine.gpus)}"
-        if settings.precision == "bf16" and (old := [gpu.name for gpu in machine.gpus if not gpu.has_bf16]):
+        if settings.working_type == "bf16" and (old := [gpu.name for gpu in machine.gpus if not gpu.has_bf16]):
             return f"the {old[0]} has no bf16: use precision=fp16"
+        if settings.precision == "fp8" and (old := [gpu.name for gpu in machine.gpus if not gpu.has_fp8]):
+            return f"the {old[0]} has no fp8, which came with Ada and Hopper: use precision=bf16"
     return settings.options.refusal(settings)
 
 

@@ -9,7 +9,7 @@ _OUTSIDE_ALLOCATOR_BYTES = 2 * 2**30
 
 
 def parameter_count(preset: Preset) -> int:
-    """Matrices only, which is all but a fraction of a percent."""
+    """Count the parameters of the matrices, which are all but a fraction of a percent."""
     if shared := preset.fields.get("num_key_value_heads"):
         experts = preset.fields.get("num_local_experts") or preset.fields.get("num_experts", 1)
         inner = experts * preset.fields.get("moe_intermediate_size", preset.feed_forward)

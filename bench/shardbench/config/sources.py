@@ -1,7 +1,6 @@
 """Reads a YAML file and command-line overrides into entries that remember where they were written."""
 
 import csv
-import io
 import os
 import re
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from shardbench.config.decoding import detect_encoding
+from shardbench.config.text_files import encoding_of
 from shardbench.schema.errors import BadInput, nearest
 from shardbench.schema.paths import bundled
 
@@ -51,12 +50,12 @@ def find_config(name: str, commands: Iterable[str] = ()) -> Path:
             raise BadInput(f"{name} is a command, so it must come before the settings and options.")
         ready = (str(config.relative_to(bundled(""))) for config in bundled("cfg").rglob("*.yaml"))
         guess = nearest(name, [*commands, *ready])
-        raise BadInput(f"'{name}' is no command, config file or key=value setting. Did you mean '{guess}'?")
+        raise BadInput(f"'{name}' is not a command, a config file or a key=value setting. Did you mean '{guess}'?")
     return path
 
 
 def has_command(overrides: list[str]) -> bool:
-    """The default config is for our own loop, so a user's command takes nothing from it."""
+    """Whether the overrides give a user's command, which takes nothing from the default config."""
     return any(override.startswith("command=") for override in overrides)
 
 
@@ -75,7 +74,7 @@ def split_arguments(
 
 
 def parse_override(argument: str) -> Entry:
-    """`key=a,b` sweeps. Double quotes keep a comma inside a value."""
+    """Parse `key=value`. Commas make a sweep, and double quotes keep a comma inside a value."""
     key, _, text = argument.translate(_NO_BREAK_SPACES).partition("=")
     where = "command line" if key == "command" else f"command line, {argument}"
     if text.startswith("[") and text.endswith("]"):
@@ -88,7 +87,7 @@ def parse_override(argument: str) -> Entry:
 
 
 def _check_size(path: Path, text: str) -> None:
-    """As it is parsed, because building a tree of any depth would take long, or overflow the stack."""
+    """Refuse a huge or deep document while parsing, since building its tree could overflow the stack."""
     depth = 0
     for count, event in enumerate(yaml.parse(text, _LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -103,14 +102,12 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
-            raise BadInput(f"it is over {MAX_BYTES // 1024} KiB, too large for a config")
-        return raw.decode(detect_encoding(io.BytesIO(raw)))
+            raise BadInput(f"{path}: it is over {MAX_BYTES // 1024} KiB, too large for a config")
+        return raw.decode(encoding_of(raw))
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}") from error
     except UnicodeError as error:
         raise BadInput(f"{path} is not text in one encoding. Save it as UTF-8.") from error
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from error
 
 
 def _is_empty(node: yaml.Node) -> bool:

@@ -1,25 +1,38 @@
-"""What a user's own command is started with: the user's variables, and the few that bring in the observer."""
+"""The environment variables of a user's command: their own, and the few that load the observer."""
 
 import contextlib
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 from shardbench.schema.declare import chosen
 from shardbench.schema.paths import PACKAGE, cache_dir
 from shardbench.schema.settings import Settings
+from shardbench.schema.spec import TrialFiles
 from virtual_gpu import CannotPredict
-from virtual_gpu.compiler import compiled, sources_in
-from virtual_gpu.protect.files import held_back, overlay_variables
-from virtual_gpu.protect.services import service_variables
+from virtual_gpu.hooks.compiler import compiled, sources_in
+from virtual_gpu.isolation.services import service_variables
 
-_OBSERVER = PACKAGE / "worker" / "observer"
-_OF_ANOTHER_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK")
-_REACH_A_CLUSTER = ("srun", "sbatch", "pdsh", "mpirun", "mpiexec")
-_REFUSAL = (
-    '#!/bin/sh\necho "${0##*/} is held back, since it would start real processes on a cluster.'
-    ' On the virtual GPU, give the number of nodes to torchrun, accelerate, deepspeed or colossalai." >&2\nexit 1\n'
-)
+_OBSERVER = PACKAGE / "worker" / "script"
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK")
+KEPT_FOR_COMMANDS = "SHARDBENCH_JOB_"  # before the name of each Slurm variable that our own step replaces
+
+
+def _with_the_jobs_slurm_variables(variables: dict[str, str]) -> dict[str, str]:
+    """A command sees the whole allocation, and not our step on one node, so that its own srun can use every node.
+
+    It is started once. Lightning takes SLURM_NTASKS to mean that srun has started a copy for each GPU, so that is
+    dropped, unless the command's own srun may need it to start several tasks on a node.
+    """
+    kept = (name for name in variables if name.startswith(KEPT_FOR_COMMANDS + "SLURM_"))
+    if of_the_job := {name.removeprefix(KEPT_FOR_COMMANDS): variables[name] for name in kept}:
+        ours = ("SLURM_", KEPT_FOR_COMMANDS)
+        variables = {name: text for name, text in variables.items() if not name.startswith(ours)} | of_the_job
+    has_one_task_a_node = variables.get("SLURM_NTASKS") == variables.get("SLURM_JOB_NUM_NODES")
+    is_in_a_step = variables.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    dropped = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE") if has_one_task_a_node or is_in_a_step else ()
+    return {name: text for name, text in variables.items() if name not in dropped}
 
 
 def _before(first: object, name: str, variables: dict[str, str]) -> dict[str, str]:
@@ -27,18 +40,19 @@ def _before(first: object, name: str, variables: dict[str, str]) -> dict[str, st
 
 
 def users_variables(python: Path | None) -> dict[str, str]:
-    """As their shell had them, with `python`'s environment activated."""
-    variables = {"PATH": os.defpath} | {key: text for key, text in os.environ.items() if key not in _OF_ANOTHER_JOB}
+    """The variables as the user's shell had them, with `python`'s environment activated."""
+    variables = {"PATH": os.defpath} | {key: text for key, text in os.environ.items() if key not in _RANK_VARIABLES}
     for name in ("PYTHONPATH", "PYTHONSAFEPATH"):  # which run_benchmark.sh sets for the controller
         if (theirs := variables.pop(f"SHARDBENCH_USERS_{name}", None)) is not None:
             variables[name] = theirs
     return variables | (_before(python.parent, "PATH", variables) if python else {})
 
 
-def command_variables(settings: Settings, python: Path | None, trial: Path, scratch: Path, own: Path) -> dict[str, str]:
-    """`scratch` has links to our packages, and `own` is an empty folder that lasts as long as the trial."""
-    variables, site = users_variables(python), own / "site"
-    site.mkdir()
+def command_variables(
+    settings: Settings, python: Path | None, trial: Path, scratch: Path, site: Path
+) -> dict[str, str]:
+    """A command's variables. `scratch` links to our packages, and `site` is an empty folder for the trial."""
+    variables = _with_the_jobs_slurm_variables(users_variables(python))
     shutil.copy(_OBSERVER / "sitecustomize.py", site)
     variables |= _before(site, "PYTHONPATH", variables) | {"PYTHONUNBUFFERED": "1"}
     variables |= {"SHARDBENCH_TRIAL": str(trial), "SHARDBENCH_SCRATCH": str(scratch), "SHARDBENCH_SITE": str(site)}
@@ -49,26 +63,15 @@ def command_variables(settings: Settings, python: Path | None, trial: Path, scra
     if threads := chosen(settings.threads, 0):
         variables["OMP_NUM_THREADS"] = str(threads)
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
-        variables.pop(name, None)
+        if variables.get(name) != settings.alloc_conf:
+            variables.pop(name, None)
     if settings.alloc_conf != "default":
         variables["PYTORCH_CUDA_ALLOC_CONF"] = settings.alloc_conf
     if settings.device != "cuda":
         variables["CUDA_VISIBLE_DEVICES"] = ""  # each Python process brings in the virtual GPU for itself
-    return (
-        variables | _held_back(variables, own, [trial, scratch, cache_dir() / "shim"])
-        if settings.virtual
-        else variables
-    )
-
-
-def _held_back(variables: dict[str, str], own: Path, writable: list[Path]) -> dict[str, str]:
-    (programs := own / "bin").mkdir()
-    for name in _REACH_A_CLUSTER:
-        (programs / name).write_text(_REFUSAL)
-        (programs / name).chmod(0o755)
-    overlay = overlay_variables(variables, own / "held-back", cache_dir() / "shim", writable)
-    return _before(programs, "PATH", variables) | overlay | service_variables(variables)
-
-
-def files_held_back(own: Path) -> list[str]:
-    return held_back(own / "held-back")
+    if not (settings.virtual or settings.write_files):  # where torch has it, although TMPDIR is about to change
+        usual = Path(tempfile.gettempdir(), f"torchinductor_{os.environ.get('USER') or os.getuid()}")
+        variables.setdefault("TORCHINDUCTOR_CACHE_DIR", str(usual))
+    if not settings.changes_files:
+        variables |= service_variables(variables) | {"VGPU_SERVICES_LOG": str(TrialFiles(trial).held_back_services)}
+    return variables

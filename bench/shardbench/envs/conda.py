@@ -1,4 +1,4 @@
-"""conda, mamba and micromamba: whichever the user has."""
+"""Runs conda, mamba or micromamba, whichever the user has."""
 
 import contextlib
 import json

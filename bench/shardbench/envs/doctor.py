@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from shardbench.schema.environments import ENVIRONMENTS, Environment
 from shardbench.schema.facts import Health, Machine, has_kernels
 from shardbench.schema.settings import Settings
 from shardbench.worker import nvml
+from virtual_gpu.isolation.scratch import scratch_folder
 
 _SHARED_MEMORY = Path("/dev/shm")
 _ENOUGH_SHARED_BYTES = 2**29  # Docker gives 64 MiB
@@ -30,9 +30,9 @@ class Check:
 
 
 def ask_worker(python: Path, compile_kernels: bool = False) -> Health:
-    with tempfile.TemporaryDirectory(prefix="shardbench-") as scratch:
-        link_package(Path(scratch))
-        variables = worker_variables(python, Settings(device="cuda", alloc_conf="default"), Path(scratch))
+    with scratch_folder() as scratch:
+        link_package(scratch)
+        variables = worker_variables(python, Settings(device="cuda", alloc_conf="default"), scratch)
         command = [str(python), "-m", "shardbench.worker.health", "--compile" if compile_kernels else "--check"]
         done = subprocess.run(command, env=variables, cwd=scratch, capture_output=True, errors="replace")
     if done.returncode:
@@ -41,6 +41,10 @@ def ask_worker(python: Path, compile_kernels: bool = False) -> Health:
 
 
 def check_gpus(machine: Machine) -> Iterator[Check]:
+    for fault in machine.gpu_faults:
+        yield Check("GPUs", "problem", fault, "Check it with nvidia-smi. A reset or a reboot often helps.")
+    if not machine.gpus and machine.gpu_faults:
+        return
     if not machine.gpus:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
         fix = "Unset CUDA_VISIBLE_DEVICES if it hides one." if hidden else "If there is one, install NVIDIA's driver."
@@ -82,7 +86,7 @@ def _instead(machine: Machine) -> str:
         return f"With env=auto, runs on these GPUs choose among {', '.join(suited)}."
     if _suited(replace(machine, driver_cuda=None)):
         return "Upgrade the driver."
-    return "Name a Python of your own with env=PATH, or hide a card with CUDA_VISIBLE_DEVICES."
+    return "Name a Python of your own with env=PATH, or hide a GPU with CUDA_VISIBLE_DEVICES."
 
 
 def check_environment(environment: Environment, machine: Machine) -> Iterator[Check]:

@@ -14,7 +14,7 @@ _TOKENIZER_MODELS = ("spiece.model", "sentencepiece*.model", "chat_template.*")
 
 
 def _model_files(settings: Settings) -> tuple[str | None, bool]:
-    """Where the model comes from, and whether its weights do. A preset with random weights comes from nowhere."""
+    """The model's hub id or folder, and whether its weights are needed. A preset with random weights has none."""
     preset = PRESETS.get(settings.model)
     source = settings.model if preset is None else preset.hub_id if settings.pretrained else None
     return source, settings.pretrained and not settings.virtual
@@ -25,7 +25,7 @@ def _has_tokenizer(settings: Settings) -> bool:
 
 
 def downloads(settings: Settings) -> list[str]:
-    """What the case takes from the hub, unless the hub's cache has it."""
+    """Describe what the case downloads from the hub, unless it is cached."""
     source, weights = _model_files(settings)
     wanted = [(source, "config and weights" if weights else "config")]
     wanted.append((settings.tokenizer if _has_tokenizer(settings) else None, "tokenizer"))
@@ -33,7 +33,7 @@ def downloads(settings: Settings) -> list[str]:
 
 
 def fetch(settings: Settings) -> tuple[str | None, str | None]:
-    """The folders of the model and of the tokenizer. Downloads only what the case uses."""
+    """Download only the files that the case uses, and return the folders of the model and the tokenizer."""
     source, weights = _model_files(settings)
     model_dir = _folder(source, _CONFIG + (_WEIGHTS if weights else ())) if source else None
     if model_dir and not (model_dir / "config.json").is_file():

@@ -46,7 +46,7 @@ def is_ready(environment: Environment) -> bool:
 
 
 def contents(environment: Environment) -> str:
-    """The versions that it really holds."""
+    """The versions that an environment really has installed."""
     sites = [str(site) for site in folder_of(environment).glob("lib/python*/site-packages")]
     versions = {package.name.lower(): package.version for package in metadata.distributions(path=sites)}
     shown = [name for name in ("torch", "transformers", "colossalai", "deepspeed") if name in versions]
@@ -66,7 +66,7 @@ def python_for(env: str, console: Console) -> Path:
 
 @contextlib.contextmanager
 def changing(environment: Environment, console: Console) -> Iterator[Path]:
-    """The environment's folder, which no other set-up changes meanwhile."""
+    """Lock an environment against other set-ups, and yield its folder."""
     from filelock import FileLock, Timeout  # slow to import, and a preview needs this module
 
     if obstacle := platform_obstacle():
@@ -89,7 +89,7 @@ def changing(environment: Environment, console: Console) -> Iterator[Path]:
 
 
 def create(environment: Environment, console: Console, tool: str = "uv", stable: bool = False) -> None:
-    """Does nothing if it is ready. `tool` makes the Python; uv installs the packages either way."""
+    """Make an environment unless it is ready. `tool` provides the Python, and uv installs the packages."""
     with changing(environment, console) as folder:
         if is_ready(environment):
             return
@@ -108,7 +108,7 @@ def create(environment: Environment, console: Console, tool: str = "uv", stable:
 
 
 def update(environment: Environment, console: Console, stable: bool = False) -> None:
-    """Takes the torch that the environment's script chooses today."""
+    """Install the torch that the environment's script chooses today."""
     if not is_ready(environment):
         create(environment, console, stable=stable)
         return

@@ -18,7 +18,8 @@ def survey() -> Machine:
     cuda = nvml.ask("SystemGetCudaDriverVersion") if gpus else None
     driver_cuda = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
     memory_bytes = psutil.virtual_memory().total
-    return Machine(processor_name(), _usable_cores(), memory_bytes, gpus, alloc_conf, driver_cuda=driver_cuda)
+    parts = processor_name(), _usable_cores(), memory_bytes, gpus, alloc_conf
+    return Machine(*parts, driver_cuda=driver_cuda, gpu_faults=nvml.faults())
 
 
 def _usable_cores() -> int:

@@ -18,7 +18,7 @@ def _candidates(version: str) -> Iterator[str]:
 
 
 def find_python(version: str) -> str | None:
-    """Each candidate is run, because a pyenv shim is on PATH even when it leads nowhere."""
+    """Find a Python of this version. Candidates are run, since a pyenv shim on PATH may lead nowhere."""
     question = "import sys; print('%d.%d' % sys.version_info[:2], sys.executable)"
     for candidate in _candidates(version):
         try:

@@ -1,4 +1,4 @@
-"""How a worker finds the toolkit that toolkit.py has installed. It needs the standard library alone."""
+"""How a worker finds the toolkit that worker/adam_kernels.py has installed. It needs the standard library alone."""
 
 import os
 import re
@@ -14,12 +14,12 @@ def cuda_version(environment: Path) -> str | None:
 
 
 def is_current(prefix: Path) -> bool:
-    """An update of nightly can move torch to another CUDA."""
+    """Whether the toolkit matches torch's CUDA version, which an update of nightly can change."""
     return prefix.is_dir() and (prefix / f"ready-{cuda_version(prefix.parent)}").exists()
 
 
 def toolkit_variables(python: Path, variables: Mapping[str, str]) -> dict[str, str]:
-    """What points torch's extension builder at the toolkit in `python`'s environment, if it has one."""
+    """The variables that point torch's extension builder at the toolkit in `python`'s environment, if any."""
     prefix = python.parents[1] / "toolkit" if len(python.parents) > 1 else None
     if prefix is None or not is_current(prefix):
         return {}

@@ -1,18 +1,19 @@
-"""What a worker process is started with."""
+"""The environment variables of a worker process."""
 
 import os
 import re
 from pathlib import Path
 
 from shardbench.envs.toolkit_variables import toolkit_variables
+from shardbench.schema.credentials import is_credential
 from shardbench.schema.paths import PACKAGE, cache_dir
 from shardbench.schema.settings import Settings
-from virtual_gpu.build import shim_variables
-from virtual_gpu.cards import Card
+from virtual_gpu.costs.cards import Card
+from virtual_gpu.native.build import shim_variables
 
 
 def link_package(scratch: Path) -> None:
-    """Workers are shown our packages alone: the folder that holds them may be the controller's site-packages."""
+    """Link our two packages into `scratch`, so that workers do not see the rest of the controller's libraries."""
     for name in ("shardbench", "virtual_gpu"):
         (scratch / name).symlink_to(PACKAGE.with_name(name))
 
@@ -21,8 +22,9 @@ def worker_variables(python: Path, settings: Settings, import_root: Path, card: 
     """The environment variables of a worker. Libraries read some at import, so they hold for a whole warm process."""
     ours = ("WANDB_", "PYTHONHOME", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
     # A worker reaches no service, and what a library prints of its environment would land in the run folder.
-    secret = ("_TOKEN", "_API_KEY", "_ACCESS_KEY", "_SECRET", "_PASSWORD")
-    variables = {key: text for key, text in os.environ.items() if not (key.startswith(ours) or key.endswith(secret))}
+    variables = {
+        key: text for key, text in os.environ.items() if not (key.startswith(ours) or is_credential(key, text))
+    }
     variables |= {
         "PATH": os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)]),  # ninja is there
         "PYTHONPATH": str(import_root),
@@ -54,7 +56,7 @@ def worker_variables(python: Path, settings: Settings, import_root: Path, card: 
 
 
 def library_clash(error: str) -> str | None:
-    """The fix, if a worker failed to start because the user's variables gave it another version of a library."""
+    """Advice for a worker that failed to start because the user's variables loaded another version of a library."""
     named = [name for name in ("LD_LIBRARY_PATH", "LD_PRELOAD") if os.environ.get(name)]
     if named and re.search(r"undefined symbol|symbol .* not defined|version `.*' not found", error):
         return f"Another version of a library may hide torch's own: unset {' and '.join(named)}, or unload its module"

@@ -1,22 +1,26 @@
-"""Starts the jobs of worker/on_this_gpu.py. It needs the standard library alone, as `selfcheck` does."""
+"""Starts the jobs of worker/standalone_jobs.py. It needs the standard library alone, as `selfcheck` does."""
 
 import contextlib
 import os
+import shlex
+import signal
 import subprocess
-import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shardbench.envs.command_variables import command_variables
 from shardbench.envs.variables import link_package, worker_variables
 from shardbench.schema.calibration import GpuFacts
+from shardbench.schema.common_settings import VIRTUAL
 from shardbench.schema.errors import SetupFailed
-from shardbench.schema.json_files import read_json, write_json
+from shardbench.schema.json_files import RecordReader, read_json, write_json
 from shardbench.schema.settings import Settings
-from shardbench.schema.spec import TrialFiles
+from shardbench.schema.spec import Spec, TrialFiles
 from virtual_gpu import CannotPredict
-from virtual_gpu.cards import Card
+from virtual_gpu.costs.cards import Card
+from virtual_gpu.isolation.scratch import scratch_folder
 
 _POLL_S = 0.1
 _ASKING_S = 300
@@ -33,12 +37,12 @@ class BareLauncher:
         if self.stand_in and not card:
             write_json(folder / "stand_in.json", self.stand_in)
         card, files, started = card or self.stand_in, TrialFiles(folder), list[subprocess.Popen[bytes]]()
-        command = [str(self.python), "-m", "shardbench.worker.on_this_gpu", str(os.getpid()), job, str(folder)]
-        with tempfile.TemporaryDirectory(prefix="shardbench-") as scratch, contextlib.ExitStack() as ending:
-            link_package(Path(scratch))
+        command = [str(self.python), "-m", "shardbench.worker.standalone_jobs", str(os.getpid()), job, str(folder)]
+        with scratch_folder() as scratch, contextlib.ExitStack() as ending:
+            link_package(scratch)
             try:
                 settings = Settings.from_flat({"device": "cuda", "alloc_conf": "default"})
-                variables = worker_variables(self.python, settings, Path(scratch), card)
+                variables = worker_variables(self.python, settings, scratch, card)
                 log = ending.enter_context(files.launch_log.open("ab"))
                 for rank in range(1 if card else ranks):
                     own = variables | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
@@ -55,11 +59,39 @@ class BareLauncher:
         last = (files.printed(0) or files.output()).strip().splitlines()[-1:] or [f"it ended with {ends}"]
         return last[0] if any(ends) else None
 
+    def run_command(self, folder: Path, limit_s: float) -> str | None:
+        """Run the command of the spec in `folder`, which must be ours: nothing keeps it from changing files."""
+        files = TrialFiles(folder)
+        spec = Spec.read(files.spec)
+        if self.stand_in and not spec.card:
+            spec = replace(spec, settings=replace(spec.settings, device=VIRTUAL), card=asdict(self.stand_in))
+            spec.write(files.spec)
+        with scratch_folder() as scratch, files.launch_log.open("ab") as log:
+            link_package(scratch)
+            (site := scratch / "site").mkdir()
+            variables = command_variables(spec.settings, self.python, folder, scratch, site)
+            words = shlex.split(spec.settings.command)
+            process = subprocess.Popen(
+                words, env=variables, cwd=scratch, stdout=log, stderr=log, start_new_session=True
+            )
+            records, deadline, has_ended = RecordReader(files.records(0)), time.monotonic() + limit_s, False
+            try:  # an observed command waits to be killed after its last record
+                while not has_ended and process.poll() is None:
+                    if time.monotonic() > deadline:
+                        return f"it did not finish in {limit_s:.0f} s"
+                    time.sleep(_POLL_S)
+                    has_ended = any(record["event"] in ("finished", "failed") for record in records.read())
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        return None if has_ended else "".join(files.output().strip().splitlines()[-1:])
+
     def ask(self, job: str, ranks: int = 1, limit_s: float = _ASKING_S) -> Any:
-        with tempfile.TemporaryDirectory(prefix="shardbench-") as folder:
-            if reason := self.run(job, Path(folder), limit_s, ranks):
+        with scratch_folder() as folder:
+            if reason := self.run(job, folder, limit_s, ranks):
                 raise SetupFailed(f"{self.python} cannot use the GPU: {reason.removesuffix('.')}.")
-            return read_json(TrialFiles(Path(folder)).outcome)
+            return read_json(TrialFiles(folder).outcome)
 
     def facts(self) -> GpuFacts:
         return GpuFacts(**self.ask("facts"))

@@ -6,6 +6,7 @@ Requests and files travel over srun's stdin and stdout, so the controller opens 
 import contextlib
 import functools
 import json
+import os
 import subprocess
 import time
 from dataclasses import replace
@@ -14,6 +15,7 @@ from typing import Any
 
 from shardbench.launch import slurm
 from shardbench.launch.launcher import Job
+from shardbench.schema import credentials
 from shardbench.schema.errors import BadInput, SetupFailed, Unsupported
 from shardbench.schema.facts import Gpu, Machine, Stack
 from shardbench.schema.settings import Settings
@@ -26,13 +28,20 @@ EXPLAINED = (BadInput, SetupFailed, Unsupported, CannotPredict)
 class _Remote:
     """The controller's end of `shardbench.launch.node`."""
 
-    def __init__(self, host: str, number: int) -> None:
+    def __init__(self, host: str, number: int, gpus: int) -> None:
         self.host = host
         self._requests = 0
-        command = slurm.node_command(host, number)
+        command = slurm.node_command(host, number, gpus)
         try:
             pipes = subprocess.PIPE
-            self._process = subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, start_new_session=True)
+            self._process = subprocess.Popen(
+                command,
+                env=os.environ | credentials.as_variables(),
+                stdin=pipes,
+                stdout=pipes,
+                text=True,
+                start_new_session=True,
+            )
         except OSError as error:
             raise SetupFailed(f"{command[0]} cannot be started: {error.strerror}") from error
 
@@ -70,7 +79,11 @@ class SlurmLauncher:
     runs_several = False
 
     def __init__(self, hosts: list[str]) -> None:
-        self._nodes = [_Remote(host, number) for number, host in enumerate(hosts)]
+        gpus = slurm.gpus_by_host()
+        if len(set(gpus.values())) > 1:
+            held = ", ".join(f"{count} on {host}" for host, count in gpus.items())
+            raise BadInput(f"the nodes differ in their GPUs ({held}). Ask Slurm for them with --gpus-per-node.")
+        self._nodes = [_Remote(host, number, gpus.get(host, 0)) for number, host in enumerate(hosts)]
 
     def survey(self) -> Machine:
         machines = [Machine(**m | {"gpus": [Gpu(**gpu) for gpu in m["gpus"]]}) for m in _ask(self._nodes, "survey")]
@@ -101,9 +114,7 @@ class SlurmLauncher:
         return f"{address or first.host}:{_ask([first], 'free_port', address=address, port=port)[0]}"
 
     def start(self, job: str, settings: Settings, folder: Path) -> Job:
-        nodes = self._nodes[
-            : 1 if job == "describe" or settings.command else min(settings.nodes, settings.recorded_ranks)
-        ]
+        nodes = self._nodes[: 1 if job == "describe" or settings.command or settings.virtual else settings.nodes]
         rendezvous = self._rendezvous() if len(nodes) > 1 else None
         methods = _ask(nodes, "start", job=job, settings=settings.flat(), rendezvous=rendezvous)
 

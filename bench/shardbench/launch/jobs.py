@@ -24,7 +24,7 @@ def oom_kills() -> int:
 
 
 class EndingNote:
-    """Where each rank was when its job was cut short, and Linux's OOM kills. Only the first call writes."""
+    """Records where each rank was when its job was cut short, and Linux's OOM kills. Only the first call writes."""
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         self._folder, self._scratch, self._kills_before, self._written = folder, scratch, oom_kills(), False
@@ -77,7 +77,7 @@ def hold(pid: int, poll: Callable[[float], int | None], start_method: str, folde
         note.write(status)
 
     def cpu_seconds() -> float:
-        """Of the ranks. A process that has gone leaves the sum, which is a change too."""
+        """The ranks' total CPU time. It drops when a process ends, which counts as activity too."""
         with contextlib.suppress(psutil.Error):
             return sum(sum(process.cpu_times()[:4]) for process in descendants() or [psutil.Process(pid)])
         return 0

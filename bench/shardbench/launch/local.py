@@ -1,7 +1,6 @@
 """Runs jobs on this machine."""
 
 import contextlib
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +11,8 @@ from shardbench.envs import hub
 from shardbench.envs.install import python_for
 from shardbench.envs.machine import survey
 from shardbench.envs.variables import link_package
-from shardbench.launch import kept
-from shardbench.launch.command import check_program, start_command
+from shardbench.launch import cache, inputs
+from shardbench.launch.command import check_program, check_protection, start_command
 from shardbench.launch.launcher import Job
 from shardbench.launch.specs import spec_for
 from shardbench.launch.warm import WarmWorker
@@ -22,6 +21,7 @@ from shardbench.schema.facts import Machine, Stack
 from shardbench.schema.settings import Settings
 from shardbench.schema.spec import TrialFiles
 from virtual_gpu import CannotPredict
+from virtual_gpu.isolation.scratch import scratch_folder
 
 _MOST_KEPT_WARM = 4  # each holds about 0.7 GB
 
@@ -40,8 +40,9 @@ class LocalLauncher:
         self._cases: list[Settings] = []
         self._pythons: dict[str, Path] = {}
         self._warm: dict[tuple[str, str, str], WarmWorker] = {}
-        self._temporary = tempfile.TemporaryDirectory(prefix="shardbench-")
-        self._scratch = Path(self._temporary.name)
+        self._closing = contextlib.ExitStack()
+        self._scratch = self._closing.enter_context(scratch_folder())
+        self._cache = cache.PredictionCache(self._scratch / "predictions")
         link_package(self._scratch)
 
     def survey(self) -> Machine:
@@ -59,30 +60,32 @@ class LocalLauncher:
         self._pythons |= {env: python_for(env, self._console) for env in needed}
         for case in theirs:
             check_program(case, self._pythons.get(case.env))
+            check_protection(case)
         for case in list({_worker_key(case): case for case in cases}.values())[:_MOST_KEPT_WARM]:
             with contextlib.suppress(CannotPredict):  # which the case is told when it needs its worker
                 self._worker(case)  # so that they import side by side
 
     def stack(self, settings: Settings) -> Stack:
         worker = self._worker(settings)  # which says at once if the virtual GPU cannot be built
-        if not kept.is_kept(settings):
+        if not cache.is_cached(settings):
             return worker.stack
         question = _worker_key(settings), self._needs(settings)
-        return kept.kept_stack(self._pythons[settings.env], question, lambda: worker.stack)
+        return cache.cached_stack(self._pythons[settings.env], question, lambda: worker.stack)
 
     def start(self, job: str, settings: Settings, folder: Path, node: int = 0, rendezvous: str | None = None) -> Job:
-        if settings.command:
-            return start_command(settings, folder, self._pythons.get(settings.env), self._scratch)
         spec = replace(spec_for(settings, self._scratch), node=node, rendezvous=rendezvous)
         spec.write(TrialFiles(folder).spec)
-        name = "predict" if job == "train" and settings.virtual else job
+        python = self._pythons.get(settings.env)
 
         def start() -> Job:
+            if settings.command:
+                return start_command(settings, folder, python, self._scratch)
+            if job == "train" and python:
+                inputs.of_our_loop(settings, python).write(TrialFiles(folder).inputs)
+            name = "predict" if job == "train" and settings.virtual else job
             return self._worker(settings).start(name, folder, may_fork=job != "train" or settings.launch == "auto")
 
-        if kept.is_kept(settings):
-            return kept.kept_job(self._pythons[settings.env], job, spec, folder, start)
-        return start()
+        return self._cache.job(python, job, spec, folder, start) if settings.virtual else start()
 
     def _needs(self, settings: Settings) -> list[str]:
         cases = [case for case in self._cases if (case.env, case.device) == (settings.env, settings.device)]
@@ -102,6 +105,6 @@ class LocalLauncher:
     def close(self) -> None:
         while self._warm:
             self._warm.popitem()[1].close()
-        self._temporary.cleanup()
-        if any(map(kept.is_kept, self._cases)):
-            kept.forget_the_oldest()
+        self._closing.close()
+        if any(map(cache.is_cached, self._cases)):
+            cache.forget_the_oldest()

@@ -6,7 +6,6 @@ import os
 import shutil
 import socket
 import sys
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from shardbench.launch.slurm import RENDEZVOUS
 from shardbench.schema.errors import BadInput
 from shardbench.schema.settings import Settings
 from shardbench.store.mirror import Changes, Mirror
+from virtual_gpu.isolation.scratch import scratch_folder
 
 
 class Node:
@@ -73,10 +73,10 @@ def serve(number: int, console: Console) -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nothing else may write where the replies go
     with (
-        tempfile.TemporaryDirectory(prefix="shardbench-") as scratch,
+        scratch_folder() as scratch,
         contextlib.closing(LocalLauncher(console)) as launcher,
     ):
-        node = Node(number, launcher, Path(scratch))
+        node = Node(number, launcher, scratch)
         try:
             for request in map(json.loads, sys.stdin):
                 reply: dict[str, Any]

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from shardbench.launch.command_output import fatal_signal, last_error, last_lines
@@ -17,7 +18,11 @@ from shardbench.store.folder import Trial
 _LEAST_FREE_BYTES = 2**16
 _MOST_LISTED = 100
 _SHARED_MEMORY = "/dev/shm is too small: start the container with --shm-size=8g or --ipc=host"
-_ALL_ZEROS = "Losses and gradients read as 0 on the virtual GPU, which the script may not expect"
+_CUDA_ONLY = {  # by what the error names: the package, and what can take its place
+    r"\b(apex|amp_C|fused_layer_norm_cuda)\b": ("apex", "torch's own fused AdamW and norms"),
+    r"\bflash_attn": ("flash-attn", "torch's attention, as with attn_implementation=sdpa, which needs the same memory"),
+    r"\btransformer_engine": ("Transformer Engine", "torch's own layers"),
+}
 _UNLIKE_COLLECTIVES = "op.preamble.length <= op.nbytes"  # gloo's last words
 
 
@@ -29,31 +34,56 @@ def conclude(
     of_a_command = bool(trial.case.settings.command)
     # A command that left early has finished only if it then exited in order, or went on to other work.
     left_badly = of_a_command and trial.steps_done < trial.case.settings.total_steps and (status or 0) > 0
-    if trial.all_finished and not left_badly:
+    # A prediction that is cut short after its timed steps has said in its last record how far it came.
+    was_cut_short = (
+        trial.case.settings.virtual and trial.ranks[0].job and trial.ranks[0].inspected and not trial.failures
+    )
+    if (trial.all_finished or was_cut_short) and not left_badly:
         verdict = Ending(status="ok")
     else:
         verdict = _timeout(trial, stalled_s) if status is None else _failure(trial, status)
         if of_a_command:
             verdict = replace(verdict, output="\n".join(last_lines(trial.files.output())))
-        if of_a_command and trial.case.settings.virtual and verdict.status == "crashed" and trial.ranks[0].built:
-            verdict = replace(verdict, reason=f"{verdict.reason}. {_ALL_ZEROS}")
+        if of_a_command and trial.case.settings.virtual:
+            verdict = _with_a_missing_cuda_package(verdict)
         if _lacks_shared_memory(trial, verdict):
             verdict = replace(verdict, reason=f"{_SHARED_MEMORY} ({verdict.reason})")
         else:
             _leave_unfinished_if_the_disk_is_full(trial, verdict)
-    for rank in range(len(trial.ranks)):  # the outcome must not outlive its records when the power fails
+    for rank in trial.by_rank:  # the outcome must not outlive its records when the power fails
         if trial.files.records(rank).exists():
             with trial.files.records(rank).open("ab") as file:
                 os.fsync(file.fileno())
-    outcome = Outcome(**vars(verdict), launch=start_method, exit=status, wall_s=seconds, held_back=_held_back(trial))
+    outcome = Outcome(
+        **vars(verdict),
+        launch=start_method,
+        exit=status,
+        wall_s=seconds,
+        held_back=_held_back(trial),
+        trainer=read_json(trial.files.trainer) if trial.files.trainer.exists() else None,
+        unknown_values=_lines_of(trial.files.unknown_values) or None,
+    )
     write_json(trial.files.outcome, outcome, durably=True)
     trial.outcome = outcome
 
 
+def _with_a_missing_cuda_package(verdict: Ending) -> Ending:
+    """These packages are compiled for a GPU, so a machine that only predicts seldom has them."""
+    is_missing = verdict.status == "crashed" and re.search("ImportError|ModuleNotFoundError", verdict.reason or "")
+    for pattern, (package, instead) in _CUDA_ONLY.items() if is_missing else ():
+        if re.search(pattern, verdict.reason or ""):
+            reason = f"the script needs {package}, which this Python lacks. Install a prebuilt wheel, or use {instead}"
+            return replace(verdict, status="unsupported", reason=f"{reason} ({verdict.reason})")
+    return verdict
+
+
+def _lines_of(path: Path) -> list[str]:
+    return sorted(set(path.read_text(errors="replace").splitlines()))[:_MOST_LISTED] if path.exists() else []
+
+
 def _held_back(trial: Trial) -> dict[str, list[str]] | None:
     lists = {"files": trial.files.held_back_files, "services": trial.files.held_back_services}
-    lines = {kind: path.read_text(errors="replace").splitlines() for kind, path in lists.items() if path.exists()}
-    return {kind: sorted(set(names))[:_MOST_LISTED] for kind, names in lines.items()} or None
+    return {kind: lines for kind, path in lists.items() if (lines := _lines_of(path))} or None
 
 
 def _lacks_shared_memory(trial: Trial, verdict: Ending) -> bool:
@@ -66,7 +96,7 @@ def _lacks_shared_memory(trial: Trial, verdict: Ending) -> bool:
 
 
 def _leave_unfinished_if_the_disk_is_full(trial: Trial, verdict: Ending) -> None:
-    """That is no fault of the case, which a resumed run must launch again."""
+    """A full disk is no fault of the case, so a resumed run must launch it again."""
     said = any(os.strerror(number) in (verdict.reason or "") for number in (errno.ENOSPC, errno.EDQUOT))
     disk = shutil.disk_usage(trial.files.folder)
     if said or disk.free < min(_LEAST_FREE_BYTES, disk.total):  # some file systems report no sizes at all
@@ -90,7 +120,7 @@ def _where(trial: Trial, rank: int | None) -> dict[str, Any]:
 def _timeout(trial: Trial, stalled_s: float | None) -> Ending:
     """The others wait for a rank that hangs, so it is the one furthest behind. Inside one phase that cannot be told."""
     settings, places = trial.case.settings, _places(trial)
-    moves = {rank: places.get(rank, {"moves": -1})["moves"] for rank in range(len(trial.ranks))}
+    moves = {rank: places.get(rank, {"moves": -1})["moves"] for rank in trial.by_rank}
     behind = [rank for rank in moves if moves[rank] == min(moves.values())]
     done = f"{trial.steps_done} of {settings.total_steps} steps"
     reason = f"only {done} were done after timeout_s={settings.timeout_s:g}"
@@ -98,7 +128,7 @@ def _timeout(trial: Trial, stalled_s: float | None) -> Ending:
         reason = f"it stalled after {done}, and was ended {stalled_s:.0f} s later (stall_timeout_s sets that wait)"
     if settings.command and not trial.steps_done:
         reason += ", and no optimizer step was seen"
-    reason += f": {where_ranks_wait(trial.files, len(trial.ranks), bool(settings.command))}"
+    reason += f": {where_ranks_wait(trial.files, list(trial.by_rank), bool(settings.command))}"
     rank = behind[0] if len(behind) == 1 else None
     return Ending(status="timeout", reason=reason, rank=rank, **_where(trial, behind[0]))
 
@@ -111,7 +141,7 @@ def _failure(trial: Trial, status: int) -> Ending:
     for first, failure in failures[:1]:
         if failure["status"] != "crashed" or not silent:
             told: dict[str, Any] = {key: failure.get(key) for key in ("reason", "phase", "step", "out_of_memory")}
-            return Ending(status=failure["status"], rank=first, **told)
+            return Ending(status=failure["status"], rank=failure.get("rank", first), **told)
     if trial.case.settings.command:
         return _command_ending(trial, status)
     alone = 0 if trial.case.settings.virtual else None  # the one virtual rank has no launcher
@@ -125,7 +155,7 @@ def _death(trial: Trial, who: str, code: int) -> Ending:
         return Ending(status="oom", reason=f"the host is out of memory: Linux killed {who}", out_of_memory="host")
     name = {known.value: known.name for known in signal.Signals}.get(-code, f"signal {-code}")
     death = f"exited with status {code}" if code >= 0 else f"was killed by {name}"
-    if any(_UNLIKE_COLLECTIVES in trial.files.printed(each) for each in range(len(trial.ranks))):
+    if any(_UNLIKE_COLLECTIVES in trial.files.printed(each) for each in trial.by_rank):
         death += ", because the ranks took different paths and called different collectives"
     return Ending(status="crashed", reason=f"{who} {death}")
 

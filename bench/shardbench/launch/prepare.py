@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -17,6 +15,7 @@ from shardbench.schema.model_facts import ModelFacts
 from shardbench.schema.settings import Case, Settings
 from shardbench.schema.spec import TrialFiles
 from virtual_gpu import CannotPredict
+from virtual_gpu.isolation.scratch import scratch_folder
 
 _JOB_LIMIT_S = 1800
 _DESCRIBED_BY = "env model model_config pretrained seq_len use_cache data tokenizer device adapter lora quantization"
@@ -26,7 +25,7 @@ class _Question:
     """A job that has been started, in a folder that lasts as long as `closing`."""
 
     def __init__(self, name: str, settings: Settings, launcher: Launcher, closing: contextlib.ExitStack) -> None:
-        self._files = TrialFiles(Path(closing.enter_context(tempfile.TemporaryDirectory(prefix="shardbench-"))))
+        self._files = TrialFiles(closing.enter_context(scratch_folder()))
         self._job = launcher.start(name, settings, self._files.folder)
         closing.callback(self._job.end)
         self._unbuilt = f"{settings.model} cannot be built in {settings.env}"

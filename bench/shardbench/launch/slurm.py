@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 from shardbench.config.sweep import Sweep
+from shardbench.envs.command_variables import KEPT_FOR_COMMANDS
+from shardbench.schema import credentials
+from shardbench.schema.credentials import is_credential
 from shardbench.schema.declare import AUTO, chosen
 from shardbench.schema.errors import BadInput, SetupFailed
 from shardbench.schema.paths import bundled, own_command
@@ -15,7 +18,7 @@ from shardbench.schema.settings import Asked, SlurmSettings
 
 # A step inherits these from its job, and would then get one task's share of the node, or ask for all the job's GPUs.
 _PER_TASK = re.compile(
-    r"(SLURM|SRUN)_(GPUS$|GPUS_PER_TASK|TRES_PER_TASK|CPUS_PER_TASK|NTASKS|NPROCS|(CPU|GPU|TRES)_BIND)"
+    r"(SLURM|SRUN)_(GPUS$|GPUS_PER_|GRES$|TRES_PER_TASK|CPUS_PER_TASK|NTASKS|NPROCS|EXCLUSIVE|(CPU|GPU|TRES)_BIND)"
 )
 RENDEZVOUS = "SHARDBENCH_RENDEZVOUS"
 _USUAL_MOST_GPUS = 8
@@ -23,8 +26,9 @@ _HEADER = "#!/usr/bin/env bash\n# Written by shardbench. Edit it as you like, an
 
 
 def _slurm(*command: str) -> str:
+    variables = os.environ | credentials.as_variables()  # sbatch hands them to the job
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        return subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout.strip()
     except OSError as error:
         raise SetupFailed(f"{command[0]} cannot be run: {error.strerror}. Is Slurm on PATH here?") from error
     except subprocess.CalledProcessError as error:
@@ -32,7 +36,10 @@ def _slurm(*command: str) -> str:
 
 
 def is_spare_task() -> bool:
-    """Under `srun -n N`, the first task controls every node and the others have nothing to do."""
+    """Whether this is a further task of `srun -n N`.
+
+    The first controls every node, so the others have nothing to do.
+    """
     return os.environ.get("SLURM_PROCID", "0") != "0"
 
 
@@ -56,10 +63,24 @@ def asked_rendezvous(first_node: str) -> tuple[str | None, int]:
     return parts[1] or None, int(parts[2] or 0)
 
 
-def node_command(host: str, number: int) -> list[str]:
+def gpus_by_host() -> dict[str, int]:
+    """How many GPUs the job holds on each node. No variable tells, and a step gets them all only if it asks."""
+    job = os.environ.get("SLURM_JOB_ID")
+    details = _slurm("scontrol", "show", "job", "--details", job) if job else ""
+    found: dict[str, int] = {}
+    for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*GRES=(\S*)", details, re.MULTILINE):
+        counts = re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)(?=\(|,|$)", resources)  # as in gpu:a100:8(IDX:0-7)
+        found |= dict.fromkeys(_slurm("scontrol", "show", "hostnames", nodes).split(), sum(map(int, counts)))
+    return found
+
+
+def node_command(host: str, number: int, gpus: int) -> list[str]:
     """A node that cannot see the controller's environment makes its own, from the checkout at the same path."""
+    of_the_job = {name: text for name, text in os.environ.items() if name.startswith("SLURM_")}
     srun = ["env", *(f"--unset={name}" for name in os.environ if _PER_TASK.match(name))]
+    srun += [f"{KEPT_FOR_COMMANDS}{name}={text}" for name, text in of_the_job.items() if not is_credential(name, text)]
     srun += ["srun", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "--whole", "--overlap", "--export=ALL"]
+    srun += ["--cpu-bind=none", *[f"--gres=gpu:{gpus}"] * (gpus > 0)]  # or every rank may be bound to one core
     start = f'[ -x "$0" ] && exec "$0" -m shardbench node {number}; exec "$1" node {number}'
     return [*srun, "sh", "-c", start, sys.executable, str(bundled("run_benchmark.sh"))]
 

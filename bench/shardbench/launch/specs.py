@@ -13,12 +13,13 @@ from shardbench.schema.spec import Spec
 
 
 def spec_for(settings: Settings, scratch: Path) -> Spec:
-    rows = None
+    rows, card = None, virtual_card(settings)
+    if settings.command:  # which reads its own model and data
+        return Spec(settings, card=asdict(card) if card else None)
     if settings.data != "synthetic":
         rows = (
             scratch / f"rows-{hashlib.sha256(repr((reading_of(settings), rows_needed(settings))).encode()).hexdigest()}"
         )
         if not rows.exists():
             write_json(rows, read_rows(Path(settings.data), settings).kept)
-    card = virtual_card(settings)
     return Spec(settings, *hub.fetch(settings), str(rows) if rows else None, asdict(card) if card else None)

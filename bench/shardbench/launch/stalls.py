@@ -20,6 +20,7 @@ class StallWatch:
         self._cpu_seconds = cpu_seconds if trial.case.settings.device != "cuda" else None  # a GPU works unseen
         self._steps, self._longest_s, self._used_s, self._built = 0, 0.0, 0.0, False
         self._step_s = self._looked_at_s = self._idle_s = 0.0
+        self._provisional = 0
 
     def stalled_for(self, passed_s: float) -> float | None:
         """Call it as time passes. Once the step has stalled, it returns how long that step has lasted."""
@@ -29,7 +30,9 @@ class StallWatch:
                 # A user's command may be downloading, which takes little of the processor.
                 return self._step_s if self._trial.case.settings.command and self._is_idle(_IDLE_SET_UP_S) else None
             self._built, self._step_s, self._looked_at_s, self._idle_s = True, min(passed_s, 1), 0.0, 0.0
-        if self._trial.steps_done > self._steps:
+        provisional = min(len(rank.provisional) for rank in self._trial.ranks)
+        if (self._trial.steps_done, provisional) != (self._steps, self._provisional):
+            self._provisional = provisional
             self._steps, self._longest_s = self._trial.steps_done, max(self._longest_s, self._step_s)
             self._step_s = self._looked_at_s = self._idle_s = 0.0
         settings = self._trial.case.settings
@@ -57,7 +60,8 @@ class StallWatch:
 
 
 def _place(log: str) -> str:
-    """From the stacks that faulthandler has written, innermost frame first and the main thread last."""
+    """Name where a rank waits, from faulthandler's stacks, which have the innermost frame first and the main
+    thread last."""
     threads = log.split("(most recent call first):")[1:]
     stacks = [re.findall(r'File ".*?([^/"]+)", line \d+ in (\S+)', thread) for thread in threads]
     for stack in reversed(stacks):
@@ -72,10 +76,10 @@ def _users_line(log: str) -> str:
     return next((f", from {os.path.relpath(file)}:{line}" for file, line in frames if is_users(file)), "")
 
 
-def where_ranks_wait(files: TrialFiles, ranks: int, of_a_command: bool = False) -> str:
+def where_ranks_wait(files: TrialFiles, ranks: list[int], of_a_command: bool = False) -> str:
     places: dict[str, list[str]] = {}
-    for rank in range(ranks):
-        log = files.printed(rank) or (files.output() if of_a_command and ranks == 1 else "")
+    for rank in ranks:
+        log = files.printed(rank) or (files.output() if of_a_command and len(ranks) == 1 else "")
         places.setdefault(_place(log) + (_users_line(log) if of_a_command else ""), []).append(str(rank))
 
     def who(numbers: list[str]) -> str:

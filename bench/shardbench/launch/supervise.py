@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 
-from shardbench.launch.launcher import Job, Launcher
+from shardbench.launch.launcher import NOT_STARTED, Job, Launcher
 from shardbench.launch.outcome import conclude
 from shardbench.launch.stalls import StallWatch
 from shardbench.store.folder import Trial
@@ -15,6 +15,10 @@ _POLL_S, _POLL_WHILE_TIMING_S = 0.1, 0.9
 _LAST_WORDS_S = 3  # once a rank has failed, or all have finished, how long they have to end by themselves
 _SIGNAL_S = 1
 _EXIT_S = 30
+_WHOLE_JOB_LIMITS, _LAST_PHASE_S = (
+    1.25,
+    60,
+)  # a rank checks its own limit only at a model's call or a step, and may start it again
 _MOST_AT_ONCE = 4  # each takes up to a gigabyte, and a search would mostly launch more in vain
 
 
@@ -32,17 +36,27 @@ class _Running:
         return 0 if self.trial.steps_done == settings.total_steps else _EXIT_S
 
     def _is_timing(self) -> bool:
-        """Each look takes a core from a rank for a moment, so most timed steps must pass without one."""
+        """Whether steps are being timed.
+
+        A poll takes a core from a rank for a moment, so most steps must pass without one.
+        """
         settings = self.trial.case.settings
         to_come = settings.total_steps - self.trial.steps_done
         return not (settings.virtual or self.trial.failures) and 0 < to_come < settings.total_steps
 
     def poll(self, share: float) -> None:
         status = self._job.wait(share * (_POLL_WHILE_TIMING_S if self._is_timing() else _POLL_S))
+        if self._job.start_method == NOT_STARTED:  # its time limit begins when it does
+            self._started = self._polled = time.monotonic()
+            self._deadline = self._started + self.trial.case.settings.timeout_s
+            return
         self.trial.refresh()
         decided = bool(self.trial.failures) or self.trial.all_finished
         if decided:
             self._deadline = min(self._deadline, time.monotonic() + self._patience_s())
+        elif (settings := self.trial.case.settings).virtual and settings.command and self.trial.ranks[0].inspected:
+            limit_s = _WHOLE_JOB_LIMITS * settings.whole_job_timeout_s + _LAST_PHASE_S
+            self._deadline = min(self._deadline, time.monotonic() + limit_s)
         before, self._polled = self._polled, time.monotonic()
         stalled_s = None if decided else self._watch.stalled_for(self._polled - before)
         if status is None and not stalled_s and time.monotonic() < self._deadline:
@@ -72,7 +86,7 @@ def run_trials(
     on_progress: Callable[[Trial], None] = lambda trial: None,
     at_once: int = _MOST_AT_ONCE,
 ) -> None:
-    """Only virtual trials may run together. The last call of `on_progress` for a trial finds it with its outcome."""
+    """Run the trials, of which only virtual ones may run together. A trial's last `on_progress` has its outcome."""
     waiting, running = iter(trials), list[_Running]()
     with contextlib.ExitStack() as ending:
         while True:

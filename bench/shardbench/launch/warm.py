@@ -111,7 +111,7 @@ class WarmWorker:
         return hold(process.pid, wait, start_method, folder, self._scratch)
 
     def _reply(self, seconds: float) -> dict[str, Any] | None:
-        """None when time runs out, and empty when the process has gone."""
+        """The warm process's next reply: None when time runs out, and empty when the process has gone."""
         if not select.select([self._replies], [], [], seconds)[0]:
             return None
         reply: dict[str, Any] = json.loads(self._replies.readline() or "{}")

@@ -1,1 +1,1 @@
-"""What people see: the terminal and Weights & Biases."""
+"""What people see. `content/` decides what is said, and the terminal, the page and W&B only render it."""

@@ -1,7 +1,6 @@
 """The report's tables, charts and step series, in files for other tools."""
 
 import csv
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,11 @@ from pathlib import Path
 import vl_convert
 
 from shardbench.analysis import series
-from shardbench.report import page, tables
-from shardbench.report.answer_charts import answer_charts
+from shardbench.report.charts.answers import answer_charts
+from shardbench.report.charts.cases import model_charts
+from shardbench.report.charts.memory import memory_charts
+from shardbench.report.content import tables
+from shardbench.report.markdown import markdown_table
 from shardbench.schema.json_files import write_text
 from shardbench.schema.naming import safe_name
 from shardbench.schema.records import Metrics
@@ -28,7 +30,7 @@ class Reported:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escape text that starts like a formula, which a spreadsheet would run."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value
 
@@ -41,26 +43,21 @@ def _csv(runs: Reported, out: Path) -> None:
 
 
 def _markdown(runs: Reported, out: Path) -> None:
-    def line(cells: list[object]) -> str:
-        texts = (f"{cell:.6g}" if isinstance(cell, float) else tables.as_text(cell) for cell in cells)
-        escaped = (re.sub(r"[\\|<>\[\]*`&~]", r"\\\g<0>", " ".join(text.split())) for text in texts)
-        return f"| {' | '.join(escaped)} |\n"
-
     for name, rows in tables.tables(runs.summary).items():
         if rows:
-            body = "".join(line(list(row.values())) for row in rows)
-            write_text(out / f"{name}.md", line(list(rows[0])) + "|---" * len(rows[0]) + "|\n" + body)
+            write_text(out / f"{name}.md", markdown_table(rows))
 
 
 def _pictures(suffix: str) -> Callable[[Reported, Path], None]:
     def write(runs: Reported, out: Path) -> None:
         # Away from the page, a picture must say for itself what it shows.
         charts = [(chart.name, chart.title, chart.note, chart) for chart in answer_charts(runs.summary)]
-        for n, part in enumerate(page.sections(runs.summary, runs.curves), 1):
+        for n, part in enumerate(model_charts(runs.summary.cases, runs.curves), 1):
             where = f"{part.source} on {part.hardware}"
             charts += [(f"{n}-{part.model}-{c.name}", f"{part.model}: {c.title}", where, c) for c in part.charts]
-        for memory in page.memory_sections(runs.summary, runs.curves):
-            charts += [(c.name, f"{memory.case.label}: {c.title}", memory.case.source, c) for c in memory.charts]
+        cases = {case.id: case for case in runs.summary.cases}
+        for case_id, own in memory_charts(runs.summary.cases, runs.curves).items():
+            charts += [(c.name, f"{cases[case_id].label}: {c.title}", cases[case_id].source, c) for c in own]
         for name, title, subtitle, chart in charts:
             spec = chart.spec | {"title": {"text": title, "subtitle": subtitle}}
             svg = suffix == "svg"

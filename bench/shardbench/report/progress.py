@@ -7,10 +7,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from shardbench.report import units
-from shardbench.schema.records import KEPT, StoredCase
+from shardbench.report.content.coverage import PHASE_NAMES
+from shardbench.schema.records import KEPT, SIMULATED, StoredCase
 from shardbench.schema.results import TrialResult
 from shardbench.schema.settings import Settings
 from shardbench.store.folder import Trial
+
+_BETWEEN_LINES_S = 20
+_LAUNCHES_PER_SET_UP = 2
 
 
 class SweepProgress:
@@ -37,12 +41,17 @@ class SweepProgress:
         self.advance(trial)
 
     def advance(self, trial: Trial) -> None:
-        """The bar follows the trial that has run longest."""
+        """Update the bar, which follows the trial that has run longest."""
         if trial.case.id != next(iter(self._began)):
             return
         done, steps = trial.steps_done, trial.case.settings.total_steps
         expected, elapsed = self._expected(trial), time.monotonic() - self._began[trial.case.id]
         doing = f"step {done}/{steps}" if any(rank.built for rank in trial.ranks) else "building"
+        if job := trial.ranks[0].job[-1:]:  # a command that is being followed to its end
+            steps_seen, planned = job[0]["steps_run"] + job[0]["steps_skipped"], job[0].get("planned_steps")
+            doing = f"{PHASE_NAMES[job[0].get('phase', 'train')]}, step {steps_seen:,}" + (
+                f"/{planned:,}" if planned else ""
+            )
         left = "" if expected is None else _left(max(0, expected - elapsed) + self._rest(expected))
         self._bar.update(self._task, completed=self._done + done / (steps + 1), total=self._trials)
         self._bar.update(self._task, description=f"{trial.case.label}: {doing}", left=left, refresh=True)
@@ -65,7 +74,7 @@ class SweepProgress:
         return self._done + len(self._began) + len(self._waiting)
 
     def _expected(self, trial: Trial) -> float | None:
-        """This trial's whole length: as its case took before, or by the pace of its latest step."""
+        """A trial's expected duration: what its case took before, or else from the time of its latest step."""
         steps = trial.ranks[0].step
         if trial.case.id in self._seconds or not steps:
             return self._seconds.get(trial.case.id) or self._typical()
@@ -80,9 +89,12 @@ class SweepProgress:
         return sum(self._seconds.get(case.id, typical) for case in self._waiting) / self.at_once
 
 
+_REUSED = {KEPT: " (predicted in an earlier run)", SIMULATED: " (predicted from the log of the same work)"}
+
+
 def speed_of(result: TrialResult, settings: Settings) -> str:
     speed = f", {units.rate(result.tokens_per_s)} {units.speed_unit([result])}" if result.tokens_per_s else ""
-    source = " (predicted in an earlier run)" if result.launch == KEPT else " (predicted)"
+    source = _REUSED.get(result.launch, " (predicted)")
     return speed + (source if settings.source == "predicted" else "")
 
 
@@ -90,3 +102,20 @@ def _left(seconds: float) -> str:
     if seconds < 90:
         return f"about {max(1, round(seconds))} s left"
     return f"about {round(seconds / 60)} min left" if seconds < 5400 else f"about {seconds / 3600:.1f} h left"
+
+
+class PlanProgress:
+    """A line every so often, with a plan's launches, its best so far and the time left."""
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._began = console, time.monotonic()
+        self._shown = self._began
+
+    def show(self, launches: int, set_ups_left: int, best: tuple[str, float] | None) -> None:
+        if (now := time.monotonic()) - self._shown < _BETWEEN_LINES_S or not launches:
+            return
+        self._shown = now
+        leader = f"the best is {best[0]}, at {units.rate(best[1])} tokens/s" if best else "nothing has fitted"
+        left = _left(_LAUNCHES_PER_SET_UP * max(1, set_ups_left) * (now - self._began) / launches)
+        done, open_ones = units.count(launches, "launch"), units.count(set_ups_left, "set-up")
+        self._console.print(f"After {done} {leader}. That leaves {open_ones} to try ({left}).")

@@ -1,178 +1,129 @@
-"""The table and notes that end a run."""
+"""Renders a report in the terminal: the answer, the cases, and what could change a decision."""
 
 import shlex
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shardbench.analysis.comparisons import grouped
-from shardbench.report import scripts, units, verdict
-from shardbench.report.answers import answers
-from shardbench.report.console import make_table, short_path
-from shardbench.report.holders import holder_lines
-from shardbench.schema.engines import ENGINES
-from shardbench.schema.naming import MOST_KEYS_NAMED, model_name
-from shardbench.schema.results import CaseResult, Summary, is_ok
+from shardbench.report.console import make_table
+from shardbench.report.content.model import CaseEntry, CaseGroup
+from shardbench.report.content.report import report_of
+from shardbench.report.units import count, short_path
+from shardbench.schema.results import Summary
 from shardbench.schema.spec import TrialFiles
 
 _STATUS_STYLES = {"ok": "green", "oom": "yellow", "unsupported": "yellow"}
-_MOST_COMPARISONS_SHOWN, _MOST_OOMS_EXPLAINED = 12, 2
+_MOST_VERDICTS, _MOST_FINDINGS, _MOST_OOMS_EXPLAINED = 4, 3, 2
 
 
-def print_summary(summary: Summary, folder: Path, console: Console) -> None:
-    """Predicted figures never share a table with measured ones."""
-    for cases in grouped(sorted(summary.cases, key=lambda case: case.source), lambda case: case.source):
-        if cases[0].source == "predicted":
-            if summary.plan and all(map(is_ok, cases)):
-                continue  # the plan's own table says it all
-            console.print("Predicted on the virtual GPU. None of this ran on a GPU.\n", style="bold")
-        console.print(_table(cases, console.width), crop=False)
-        conditions = [*_conditions(cases), *_of_scripts(cases, folder)]
-        parts = {"dim": conditions, "": _memory(cases) + _verdicts(summary, cases), "yellow": _notes(cases, folder)}
-        for style, lines in parts.items():
-            if lines:
-                console.print("\n" + "\n".join(lines), style=style)
-        console.print()
-    for answer in answers(summary):
-        source = "predicted on the virtual GPU" if answer.source == "predicted" else answer.source
-        console.print(f"{answer.title}, {source}\n", style="bold")
-        if answer.rows:
-            table = make_table(answer.rows[0], (row.values() for row in answer.rows), answer.text_columns)
-            console.print(table, "", crop=False)
-        console.print("\n".join(answer.sentences) + "\n")
-    if summary.plan and summary.plan.files:
-        console.print("To run it: " + ", ".join(short_path(folder / name) for name in summary.plan.files))
-    if summary.unfinished:
-        console.print(f"The run stopped with {units.count(len(summary.unfinished), 'case')} unfinished.")
-    for warning in summary.warnings:
-        console.print(warning, style="yellow")
+def print_summary(summary: Summary, folder: Path, console: Console, verbose: bool = False) -> None:
+    report = report_of(summary)
+    _print_sentences(report.answer, console, "bold")
+    for group in report.groups:
+        repeats_the_plan = summary.plan and group.source == "predicted" and not any(c.failure for c in group.cases)
+        if not repeats_the_plan:
+            _print_group(group, report.answer, folder, console, verbose)
+    for section in (section for section in report.sections if verbose or not section.is_detail):
+        source = "predicted on the virtual GPU" if section.source == "predicted" else section.source
+        console.print(f"{section.title}, {source}", style="bold")
+        if section.rows:
+            console.print(make_table(section.rows, section.text_columns), crop=False)
+        _print_sentences([sentence for sentence in section.sentences if sentence not in report.answer], console)
+        if section.files:
+            console.print("To run it: " + ", ".join(short_path(folder / name) for name in section.files))
+    for problem in report.problems:
+        console.print(problem, style="yellow")
     if summary.unfinished or "unfinished" in summary.statuses:
         console.print(f"To resume, repeat the command with --out {shlex.quote(short_path(folder))}")
     console.print(f"Results: {short_path(folder)}")
 
 
-def why_nothing_ran(summary: Summary) -> str:
-    return f"No case could run ({', '.join(sorted(summary.statuses))}), so nothing was measured or predicted."
+def _print_sentences(sentences: list[str], console: Console, style: str = "") -> None:
+    for sentence in sentences:
+        is_a_command = sentence.startswith(" ")  # which must stay one line
+        console.print(sentence, style=style, soft_wrap=is_a_command or None)
+    console.print()
 
 
-def _verdicts(summary: Summary, cases: list[CaseResult]) -> list[str]:
-    ok = {case.id: case for case in cases if is_ok(case)}
-    pairs = [pair for pair in summary.comparisons if pair.a in ok]
-    verdicts = [verdict.comparison(pair, ok[pair.a], ok[pair.b]) for pair in pairs[:_MOST_COMPARISONS_SHOWN]]
-    if len(pairs) > len(verdicts):
-        verdicts.append(f"{len(pairs) - len(verdicts)} more comparisons are in the report.")
-    return verdicts
+def _print_group(group: CaseGroup, answer: list[str], folder: Path, console: Console, verbose: bool) -> None:
+    console.print(_table(group.cases, console.width), crop=False)
+    conditions = group.conditions + group.details * verbose
+    for case in group.cases:
+        if case.logs and not case.failure and verbose:
+            conditions.append(f"The script's own output is in {short_path(TrialFiles(folder / case.logs).launch_log)}")
+    if conditions:
+        console.print("\n".join(conditions), style="dim")
+    is_alone = len(group.cases) == 1 and not group.cases[0].failure  # which leaves room for its memory
+    results = _holder_lines(group.cases[0]) if is_alone else _verdict_lines(group, answer, verbose)
+    for style, lines in {"": results, "yellow": _finding_lines(group, verbose) + _failure_lines(group, folder)}.items():
+        if lines:
+            console.print("\n" + "\n".join(lines), style=style)
+    console.print()
 
 
-def _table(cases: list[CaseResult], width: int) -> Table:
+def _verdict_lines(group: CaseGroup, answer: list[str], verbose: bool) -> list[str]:
+    if verbose:
+        return [verdict.sentence for verdict in group.verdicts]
+    verdicts = sorted([] if group.only_checks_losses else group.verdicts, key=lambda verdict: verdict.fair)
+    lines = [verdict.brief for verdict in verdicts if not any(said.startswith(verdict.brief) for said in answer)]
+    return _first_few(lines, _MOST_VERDICTS, "comparison")
+
+
+def _finding_lines(group: CaseGroup, verbose: bool) -> list[str]:
+    lines = []
+    for finding in group.findings:
+        if verbose or finding.may_change_a_decision:
+            text, (label, *others) = f"{finding.message} {finding.advice}".strip(), finding.labels
+            names_its_case = len(group.cases) == 1 or text.split()[0] in label.split()
+            lines.append(text if others or names_its_case else f"{label}: {text}")
+    return lines if verbose else _first_few(lines, _MOST_FINDINGS, "finding")
+
+
+def _first_few(lines: list[str], most: int, noun: str) -> list[str]:
+    if len(lines) <= most:
+        return lines
+    return [*lines[:most], f"The report has {count(len(lines) - most, f'more {noun}')}, which --verbose also shows."]
+
+
+def _table(cases: list[CaseEntry], width: int) -> Table:
     """A column for each swept key where that fits. Otherwise one column names the case, over several lines."""
-    swept = list(dict.fromkeys(key for case in cases for key in case.variant))
-    reserved, speed = any(case.peak_reserved_bytes for case in cases), units.speed_unit(cases)
-    figures = [_figures(case, reserved, speed) for case in cases]
-    names = [
-        {"model": model_name(case.settings.model), "engine": case.settings.engine}
-        | {key: case.variant.get(key, "") for key in swept}
-        for case in cases
-    ]
-    rows = [name | figure | {"status": c.status} for c, name, figure in zip(cases, names, figures, strict=True)]
+    rows = [case.names | case.figures | {"status": case.status} for case in cases]
     needed = sum(2 + max(len(column), *(len(row[column]) for row in rows)) for column in rows[0]) - 2
-    if needed > width or len(swept) > MOST_KEYS_NAMED or any(case.settings.command for case in cases):
-        names = [{"case": case.label} for case in cases]
-    cells: Iterable[list[str | Text]] = (
-        [*name.values(), *figure.values(), Text(case.status, _STATUS_STYLES.get(case.status, "red"))]
-        for case, name, figure in zip(cases, names, figures, strict=True)
-    )
-    return make_table([*names[0], *figures[0], "status"], cells, len(names[0]))
+    names = [case.names if needed <= width else {"case": case.label} for case in cases]
+    styled: list[dict[str, str | Text]] = [
+        {**name, **case.figures, "status": Text(case.status, _STATUS_STYLES.get(case.status, "red"))}
+        for name, case in zip(names, cases, strict=True)
+    ]
+    return make_table(styled, len(names[0]))
 
 
-def _figures(case: CaseResult, reserved: bool, speed: str) -> dict[str, str]:
-    loss = case.losses[-1] if is_ok(case) else None
-    shown = {
-        speed: units.rate(case.tokens_per_s),
-        "step time": units.duration(case.step_time_s),
-        "peak memory": units.size(case.peak_allocated_bytes),
-        **({"reserved": units.size(case.peak_reserved_bytes)} if reserved else {}),
-    }
-    if case.source == "predicted":
-        return shown | {"host": units.size(case.peak_host_tensor_bytes)}
-    return shown | {"final loss": "-" if loss is None else f"{loss:.4f}"}
-
-
-def _conditions(cases: list[CaseResult]) -> list[str]:
-    ran = [case for case in cases if case.hardware]
-    ours = [case for case in ran if not case.settings.command]
-    if not ran:
+def _holder_lines(case: CaseEntry) -> list[str]:
+    if not (memory := case.memory):
         return []
-
-    def each(among: list[CaseResult], value: Callable[[CaseResult], object], joined: str = " and ") -> str:
-        return joined.join(dict.fromkeys(str(value(case)) for case in among))
-
-    torch, precision = each(ran, lambda case: case.versions["torch"]), each(ours, lambda case: case.settings.precision)
-    workload: dict[str, Callable[[CaseResult], object]] = {
-        "batch_size": lambda case: case.settings.batch_size,
-        "seq_len": lambda case: case.settings.seq_len,
-        "attention": lambda case: case.settings.attention,
-        "activation_checkpointing": lambda case: case.settings.activation_checkpointing,
-    }
-    stack = f"torch {torch} in {precision}" if ours == ran else f"torch {torch}"
-    lines = [f"{ran[0].source.capitalize()} on {each(ran, verdict.ran_on)}, with {stack}."]
-    if ours:
-        lines.append(", ".join(f"{key}={each(ours, value, ' or ').lower()}" for key, value in workload.items()) + ".")
-    if padded := [case for case in ran if case.padding_frac]:
-        share = each(padded, lambda case: f"{case.padding_frac or 0:.0%}", " or ")
-        unpacked = any(case in ours and not case.settings.packing for case in padded)
-        cure = " packing=true fills it." if unpacked else ""
-        lines.append(f"Padding is {share} of a batch, and does not count as tokens.{cure}")
-    devices = {case.settings.device for case in ran}
-    if ran[0].source == "predicted":
-        lines.append("Memory is rank 0's: its allocator's peaks, and its tensors on the host.")
-    if "cuda" in devices:
-        lines.append("On a GPU, peak memory is the most that the worst rank's allocator had allocated.")
-    if "cpu" in devices:
-        lines.append("On CPU, peak memory is the worst rank's live tensors, and speed says nothing about a GPU's.")
-    stand_ins = (case.settings.engine for case in ours if case.settings.device == "cpu")
-    if engines := [engine for engine in dict.fromkeys(stand_ins) if ENGINES[engine].package != "torch"]:
-        lines.append(f"There {' and '.join(engines)} ran with torch's AdamW: an engine's own Adam kernel needs a GPU.")
+    lines = [memory.failed_allocation] if memory.failed_allocation else []
+    if memory.holders:
+        lines += [
+            f"The largest holders of the {memory.total} ({case.source}):",
+            *(f"  {each}" for each in memory.largest),
+        ]
+    if memory.remedies:
+        lines += [memory.remedies_heading, *(f"  {remedy}" for remedy in memory.remedies)]
     return lines
 
 
-def _trial_folder(case: CaseResult, folder: Path) -> Path:
-    return folder / "trials" / case.id / str(len(case.launches))
-
-
-def _of_scripts(cases: list[CaseResult], folder: Path) -> list[str]:
-    theirs = [case for case in cases if case.settings.command and case.launches]
-    lines = [*map(scripts.observed, theirs[:_MOST_COMPARISONS_SHOWN]), scripts.held_back(theirs)]
-    if len(theirs) == 1 and is_ok(theirs[0]):
-        lines.append(f"Its own output: {short_path(TrialFiles(_trial_folder(theirs[0], folder)).launch_log)}")
-    return list(filter(None, lines))
-
-
-def _memory(cases: list[CaseResult]) -> list[str]:
-    """A run of one case has no verdict, so it has room for what holds the peak."""
-    return holder_lines(cases[0]) if len(cases) == 1 and is_ok(cases[0]) else []
-
-
-def _notes(cases: list[CaseResult], folder: Path) -> list[str]:
-    holders: dict[str, list[str]] = {}
-    for case in cases:
-        for finding in case.findings:
-            holders.setdefault(f"{finding['message']} {finding['advice']}".strip(), []).append(case.label)
-    notes = [
-        message if len(labels) > 1 or message.split()[0] in labels[0].split() else f"{labels[0]}: {message}"
-        for message, labels in holders.items()
-    ]
-    explained = [case for case in cases if case.status == "oom"][:_MOST_OOMS_EXPLAINED]
-    for case in cases:
-        if case.status != "ok":
-            notes.append(verdict.failure(case))
-        if case in explained and case.peak_holders:
-            notes += [f"  {line}" for line in holder_lines(case)]
-        elif case.output and case.status != "unsupported":  # whose reason names the line
+def _failure_lines(group: CaseGroup, folder: Path) -> list[str]:
+    notes = []
+    explained = [case for case in group.cases if case.status == "oom"][:_MOST_OOMS_EXPLAINED]
+    for case in group.cases:
+        if not case.failure:
+            continue
+        notes.append(case.failure)
+        if case in explained and case.memory and case.memory.holders:
+            notes += [f"  {line}" for line in _holder_lines(case)]
+        elif case.output and case.status not in ("unsupported", "deadlock"):  # whose reason already names the line
             notes += ["  Its last output:", *(f"    {line}" for line in case.output.split("\n"))]
-        if case.status in ("crashed", "timeout", "oom") or case.output:
-            notes.append(f"  Logs: {short_path(_trial_folder(case, folder))}")
+        if case.logs:
+            notes.append(f"  Logs: {short_path(folder / case.logs)}")
     return notes

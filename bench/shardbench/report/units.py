@@ -1,6 +1,8 @@
-"""Figures as people read them. An unknown one is a dash."""
+"""Formats figures for people. An unknown figure is a dash."""
 
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # a preview needs no result, and is the quicker for not defining them
@@ -11,10 +13,6 @@ def size(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value / 2**30:.2f} GiB" if abs(value) >= 2**30 else f"{value / 2**20:.1f} MiB"
-
-
-def share(part: int, whole: int) -> str:
-    return f"{size(part)} ({part / whole:.0%})"
 
 
 def unit_for(largest: int) -> tuple[str, int]:
@@ -36,7 +34,7 @@ def hours(seconds: float | None) -> str:
 
 
 def money(amount: float | None) -> str:
-    """In the currency of the user's prices."""
+    """An amount in the currency of the user's prices."""
     return "-" if amount is None else f"{amount:,.2f}"
 
 
@@ -51,6 +49,18 @@ def count(number: int, noun: str) -> str:
 
 
 def speed_unit(results: Iterable["Result"]) -> str:
-    """Where a user's model takes no tokens, a sample counts as one."""
+    """Either tokens/s or samples/s, since a user's model may take no tokens."""
     seen = {result.effective.get("unit", "tokens") for result in results if result.status == "ok"}
     return f"{' or '.join(sorted(seen, reverse=True)) or 'tokens'}/s"
+
+
+def short_path(path: Path) -> str:
+    return min(str(path), os.path.relpath(path), key=len)
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.12g}"
+
+
+def first_few(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from shardbench.analysis import series
 from shardbench.report import wandb_runs
-from shardbench.report.console import short_path
+from shardbench.report.units import short_path
 from shardbench.schema.paths import own_name
 from shardbench.schema.results import Summary, TrialResult
 from shardbench.schema.settings import WandbSettings
@@ -24,7 +24,7 @@ _BETWEEN_BURSTS_S = 5
 
 
 def import_wandb(settings: WandbSettings) -> None:
-    """Ahead of time, while there is a worker to wait for. Whatever is wrong with it is said once logging begins."""
+    """Import wandb while a worker is starting anyway. Any error is reported later, when logging begins."""
 
     def quietly() -> None:
         with contextlib.suppress(Exception):
@@ -37,7 +37,7 @@ def import_wandb(settings: WandbSettings) -> None:
 
 class LiveWandb:
     def __init__(self, folder: RunFolder, console: Console, embedded: bool = False) -> None:
-        """`embedded`: the program may have W&B runs of its own, so W&B as a whole is left as it is."""
+        """With `embedded`, the calling program may have W&B runs of its own, so W&B's global state is left alone."""
         self._folder, self._console, self._embedded = folder, console, embedded
         self._mode = wandb_runs.asked_mode(folder.wandb)
         self._active = self._mode != "disabled"
@@ -51,11 +51,11 @@ class LiveWandb:
             self._wait(_IMPORT_S)  # starting W&B takes a core for a moment
 
     def follow(self, trial: Trial) -> None:
-        """Rows go in bursts, which leaves most steps, and so their median, undisturbed where ranks fill every core.
+        """Send new rows in bursts, so that most steps are undisturbed even where ranks fill every core.
 
         Nobody can watch an offline run, so its rows wait for the trial's end.
         """
-        is_watched = self._runs and self._runs.online
+        is_watched = self._runs and self._runs.online and not trial.settings.virtual  # whose times may yet change
         if self._active and (trial.outcome or (is_watched and time.monotonic() >= self._next_burst)):
             self._next_burst = time.monotonic() + _BETWEEN_BURSTS_S
             rows = series.rows(trial, self._rows_sent)

@@ -11,8 +11,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from shardbench.report.tables import Cells
-from shardbench.report.verdict import headline
+from shardbench.report.content.answer import headline
+from shardbench.report.content.tables import Cells
 from shardbench.schema.declare import chosen
 from shardbench.schema.errors import BadInput
 from shardbench.schema.json_files import to_json
@@ -27,7 +27,7 @@ _QUICK_TRY_S = 5
 
 
 def asked_mode(settings: WandbSettings) -> str:
-    """`auto`, unless the settings or `WANDB_MODE` say `offline` or `disabled`."""
+    """The W&B mode: `offline` or `disabled` if the settings or `WANDB_MODE` say so, and otherwise `auto`."""
     variable = os.environ.get("WANDB_MODE", "").lower().replace("dryrun", "offline")
     return str(chosen(settings.mode, variable if variable in ("offline", "disabled") else "auto"))
 
@@ -35,19 +35,21 @@ def asked_mode(settings: WandbSettings) -> str:
 def logged_in(silently: bool = True) -> bool:
     import wandb
 
+    if wandb.run is not None:  # the caller's own, beside which `login` always answers False
+        return not (wandb.run.offline or wandb.run.disabled)
     if silently:
         wandb.setup(wandb.Settings(silent=True))
     return bool(wandb.login(prompt=False, verify=False))  # with no key, `init` would wait at a prompt for ever
 
 
 def _flat(values: Mapping[str, object], prefix: str = "") -> Cells:
-    """W&B groups and summarises by flat keys only, and reads a dot as nesting."""
+    """Replace the dots in keys, since W&B reads a dot as nesting and can group only by flat keys."""
     return {prefix + key.replace(".", "_"): value for key, value in values.items()}
 
 
 class WandbRuns:
     def __init__(self, folder: RunFolder, settings: WandbSettings, online: bool, alone: bool = False) -> None:
-        """`alone`: no other W&B run is open in this process when one starts, so W&B's helper may be restarted."""
+        """With `alone`, this process has no other W&B run open, so W&B's helper process may be restarted."""
         self._folder, self._settings, self.online, self._alone = folder, settings, online, alone
         self._open: dict[str, Any] = {}
         self.place = ("", "")  # entity and project
@@ -91,7 +93,7 @@ class WandbRuns:
         )
 
     def _first_not_deleted(self, name: str, job_type: str, config: Cells) -> Any:
-        """wandb retries a deleted id until its timeout, and only then says why. After one, a quick try goes first."""
+        """Open the first id that was not deleted. A deletion shows only at a timeout, so later tries start short."""
         import wandb
 
         full_s = self._settings.timeout_s
@@ -136,6 +138,11 @@ class WandbRuns:
         ran = _flat(result.versions, "versions_") | _flat(result.hardware, "hardware_")
         run.config.update(ran | _flat(result.effective, "effective_"), allow_val_change=True)
         figures = _figures(result, trial.case.settings)
+        for phase in result.phases or []:
+            figures |= {f"phases/{phase['name']}_{key}": value for key, value in phase.items() if key != "name"}
+        figures |= _of_ranks_and_stages(result)
+        figures |= _flat({f"{cause}_s": s for cause, s in (result.step_time_split_s or {}).items()}, "step_split/")
+        figures |= _flat(vars(result.coverage), "coverage/") if result.coverage else {}
         run.summary.update({key: value for key, value in figures.items() if value is not None})
         self._open.pop(trial_name(trial)).finish(exit_code=int(result.status != "ok"))
 
@@ -155,7 +162,7 @@ class WandbRuns:
         self._open.pop(COMPARISON).finish()
 
     def close(self, stop_helper: bool = True) -> None:
-        """Marks a trial that was cut short as failed, and stops W&B's helper process."""
+        """Mark any trial that was cut short as failed, and stop W&B's helper process."""
         import wandb
 
         with contextlib.ExitStack() as closing:  # which goes on after one that times out
@@ -166,12 +173,12 @@ class WandbRuns:
 
 
 def trial_name(trial: Trial) -> str:
-    """A trial that is done again is a new run, or W&B would join its steps to the earlier attempt's."""
+    """A trial's W&B name. It includes the attempt, or W&B would append a retry's steps to the first attempt's."""
     return f"{trial.case.id}/{trial.repeat + 1}#{trial.attempt}"
 
 
 def _comparison_table(summary: Summary) -> tuple[list[Any], list[list[Any]]]:
-    """A column may hold only one type, so swept values are text."""
+    """The columns and rows of the comparison table. Swept values are text, as a column holds one type."""
     swept = list(dict.fromkeys(key for case in summary.cases for key in case.variant))
     rows = {
         case.id: {"case": case.id, "model": case.settings.model, "engine": case.engine}
@@ -187,6 +194,17 @@ def _comparison_table(summary: Summary) -> tuple[list[Any], list[list[Any]]]:
                 column = "faster_than" if pair.fair else "unfair_against"
                 rows[own][column] = f"{rows[own][column]} {other}".strip()
     return list(next(iter(rows.values()), {})), [list(row.values()) for row in rows.values()]
+
+
+def _of_ranks_and_stages(result: Result) -> Cells:
+    """The peaks of each set of ranks that behave alike, under its first rank, and those of each pipeline stage."""
+    cells: Cells = {}
+    for alike in result.ranks or []:
+        peaks = {"peak_allocated_bytes": alike.peak_allocated_bytes, "peak_reserved_bytes": alike.peak_reserved_bytes}
+        cells |= _flat(peaks | {"count": len(alike.ranks)}, f"ranks/{alike.ranks[0]}_")
+        for stage, rank in enumerate(result.effective.get("stage_ranks", [])):
+            cells |= _flat(peaks, f"stages/{stage}_") if rank in alike.ranks else {}
+    return cells
 
 
 def _figures(result: Result, settings: Settings) -> Cells:

@@ -1,3 +1,3 @@
-"""All that crosses a process or a file: settings, specs, records and results. Standard library only."""
+"""The data that crosses processes and files: settings, specs, records and results. Standard library only."""
 
 __version__ = "0.1.0"

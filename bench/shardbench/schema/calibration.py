@@ -1,4 +1,4 @@
-"""What `calibrate` and `selfcheck` find out about this machine's GPU."""
+"""The facts and timings that `calibrate` and `selfcheck` collect from this machine's GPU."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class GpuFacts:
 
 @dataclass(frozen=True)
 class Timings:
-    """Each is of one call."""
+    """The microbenchmarks' results. Each time is for one call."""
 
     burst_product_s: float
     sustained_product_s: float

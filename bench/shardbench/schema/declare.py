@@ -1,4 +1,4 @@
-"""How a setting is declared. Choosing among these functions says whether it changes the work of a step."""
+"""Functions that declare a setting. The choice of function says whether the setting changes a step's work."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Literal, NoReturn, TypeVar
@@ -29,27 +29,27 @@ class Effect:
 
 
 def _declare(default: Any, doc: str, effect: Effect, bounds: dict[str, float], sweeps: bool = True) -> Any:
-    """`bounds` are pydantic's `ge`, `gt`, `le` and `lt`."""
+    """A dataclass field for a setting. `bounds` are pydantic's `ge`, `gt`, `le` and `lt`."""
     return field(default=default, metadata={"doc": doc, "effect": effect, "sweeps": sweeps, "bounds": bounds})
 
 
 def work(default: Any, doc: str, *shows_in: str, **bounds: float) -> Any:
-    """It changes the work, so two cases that differ in it are no fair pair unless it was swept."""
+    """A setting that changes the work. Cases that differ in it are compared fairly only if it was swept."""
     return _declare(default, doc, Effect("as_set", shows_in), bounds)
 
 
 def read_back(default: Any, doc: str, *shows_in: str, **bounds: float) -> Any:
-    """It changes the work, and is judged by what really ran: the first of `shows_in`, where that was recorded."""
+    """A setting that changes the work, and is judged by what really ran: the first of `shows_in`, if recorded."""
     return _declare(default, doc, Effect("read_back", shows_in), bounds)
 
 
 def not_work(default: Any, doc: str, **bounds: float) -> Any:
-    """It is what is being compared, or says only how the work is measured."""
+    """A setting that names what is being compared, or only says how the work is measured."""
     return _declare(default, doc, Effect("not_work"), bounds)
 
 
 def option(default: Any, doc: str, **bounds: float) -> Any:
-    """It says how one engine does the work."""
+    """A setting that says how one engine does the work."""
     return _declare(default, doc, Effect("engine_option"), bounds)
 
 
@@ -59,12 +59,12 @@ def placement_option(default: Any, doc: str, **bounds: float) -> Any:
 
 
 def of_the_run(default: Any, doc: str, **bounds: float) -> Any:
-    """It belongs to no case, and cannot be swept."""
+    """A setting of the whole run, which cannot be swept."""
     return _declare(default, doc, Effect("not_work"), bounds, sweeps=False)
 
 
 def chosen(value: _T | Auto, otherwise: _U) -> _T | _U:
-    """`value`, unless it was left to us."""
+    """The value, or `otherwise` if it is `auto`."""
     return otherwise if value == AUTO else value
 
 

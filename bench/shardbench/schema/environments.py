@@ -27,7 +27,7 @@ class Environment:
     builds: tuple[Build, ...] = ()  # several where the script chooses
 
     def obstacle(self, machine: Machine) -> str | None:
-        """Why it cannot use the machine's GPUs, as far as is known with no download."""
+        """Why this environment cannot use the machine's GPUs, as far as is known before any download."""
         builds = self.builds
         for gpu in machine.gpus:
             if self.name == "nightly" and gpu.architecture > max(_CUDA_13.architectures):

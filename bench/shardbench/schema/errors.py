@@ -3,12 +3,21 @@
 import difflib
 from collections.abc import Collection, Iterable
 
+from shardbench.schema.credentials import masked
 
-class BadInput(Exception):
+
+class _Explained(Exception):
+    """An error for the user. Its message may quote what they wrote, so credentials are masked."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(masked(message))
+
+
+class BadInput(_Explained):
     """The user's settings or files are wrong. The command exits with status 2."""
 
 
-class SetupFailed(Exception):
+class SetupFailed(_Explained):
     """An environment or a download could not be made ready. The command exits with status 1."""
 
 

@@ -1,7 +1,7 @@
-"""What is found out before any trial: of the machine, an environment and a model."""
+"""Facts about the machine and its environments, which are collected before any trial."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 ALLOCATOR_OPTIONS = (
     "backend expandable_segments garbage_collection_threshold max_non_split_rounding_mb max_split_size_mb "
@@ -11,7 +11,7 @@ ALLOCATOR_OPTIONS = (
 
 
 def has_kernels(architectures: Sequence[int], card: int) -> bool:
-    """A kernel runs on later cards of its own generation only."""
+    """Whether a build runs on a GPU. A kernel runs only on its own and later GPUs of the same generation."""
     return any(built // 10 == card // 10 and built <= card for built in architectures)
 
 
@@ -47,6 +47,10 @@ class Gpu:
     def has_bf16(self) -> bool:
         return self.architecture >= 80
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.architecture >= 89
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -57,3 +61,4 @@ class Machine:
     alloc_conf: str = "default"  # what the user has exported
     nodes: int = 1  # machines like this one
     driver_cuda: str | None = None  # the newest CUDA that the driver knows, as in "12.8"
+    gpu_faults: list[str] = field(default_factory=list)  # of the driver, or of GPUs that are not among `gpus`

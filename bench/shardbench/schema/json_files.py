@@ -18,7 +18,7 @@ def optional() -> Any:
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON holds it: dataclasses are dicts, settings are flat, and NaN and infinity are None."""
+    """Convert a value for strict JSON: dataclasses become dicts, settings are flat, and NaN and infinity are None."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):

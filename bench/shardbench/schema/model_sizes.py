@@ -25,7 +25,7 @@ _RANGES = {
 
 
 def check_size(what: str, key: str, value: Any) -> None:
-    """`what` names the value for the user. Null leaves a size to the model, and some families list one per layer."""
+    """Refuse an impossible size, calling it `what`. Null is the model's default, and a list has one per layer."""
     if key not in _RANGES or value is None or isinstance(value, list):
         return
     least, most = _RANGES[key]

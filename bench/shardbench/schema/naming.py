@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardbench.schema.commands import script_name
-from shardbench.schema.common_settings import OF_CHECKPOINTING
+from shardbench.schema.common_settings import OF_PIPELINES, idle_keys
 from shardbench.schema.declare import AUTO
 from shardbench.schema.settings import SCRIPT, VARS, Asked
 
@@ -20,7 +20,7 @@ def _short(key: str, value: Any) -> str:
     if key in _PATHS and Path(value).is_absolute():
         path = Path(value)
         return (path.parents[1] if key == "env" and path.parent.name == "bin" else path).name
-    if key == "memory_limit" and isinstance(value, int):
+    if key in ("memory_limit", "host_memory") and isinstance(value, int):
         return f"{value / 2**30:g}GiB" if value % 2**28 == 0 else f"{value / 2**20:g}MiB"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -31,7 +31,7 @@ def swept_keys(sweep: Sequence[Asked]) -> list[str]:
 
     def varies(key: str) -> bool:
         absent_counts = key.startswith("model_config.")
-        users = [case for case in cases if key not in OF_CHECKPOINTING or case["activation_checkpointing"]] or cases
+        users = [case for case in cases if key not in idle_keys(case)] or cases
         kinds = ([case for case in users if bool(case["command"]) == theirs] for theirs in (False, True))
         return any(len({repr(case.get(key)) for case in kind if key in case or absent_counts}) > 1 for kind in kinds)
 
@@ -43,11 +43,12 @@ def swept_keys(sweep: Sequence[Asked]) -> list[str]:
 
 def variant(settings: Asked, swept: list[str]) -> dict[str, str]:
     flat = settings.flat()
-    return {key: _short(key, flat[key]) for key in swept if key in flat and key != "command"}
+    unnamed = ("command", *OF_PIPELINES * (settings.pipeline_parallel == 1))
+    return {key: _short(key, flat[key]) for key in swept if key in flat and key not in unnamed}
 
 
 def _own_words(command: str, cases: Sequence[Asked]) -> dict[str, str]:
-    """What tells a command from the others that run a script of the same name."""
+    """The words that tell a command apart from others that run a script of the same name."""
     rivals = {c.command for c in cases if c.command and script_name(c.command) == script_name(command)} - {command}
     shared = set(shlex.split(command)).intersection(*map(shlex.split, rivals))
     own = [word for word in shlex.split(command) if word not in shared]
@@ -96,7 +97,7 @@ def safe_name(text: str) -> str:
 
 
 def case_ids(cases: Sequence[Asked], named: list[dict[str, str]]) -> list[str]:
-    """Unique even where case is ignored, and safe as folder names."""
+    """Ids that are safe as folder names, and unique even on a case-insensitive file system."""
     ids = []
     seen: Counter[str] = Counter()
     for settings, variant in zip(cases, named, strict=True):

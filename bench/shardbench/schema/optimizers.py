@@ -1,4 +1,4 @@
-"""What is known of an optimizer without torch. worker/optimizers.py builds it and reads its state."""
+"""What is known of an optimizer without torch. worker/loop/optimizers.py builds it and reads its state."""
 
 from dataclasses import dataclass
 
@@ -12,12 +12,12 @@ class OptimizerSpec:
 
     @property
     def held_bytes(self) -> int:
-        """What a parameter needs between steps."""
+        """The bytes that each parameter needs between steps."""
         return self.master_bytes + self.state_bytes
 
 
 def optimizer_spec(setting: str, lr: float, eps: float, weight_decay: float, master_weights: str) -> OptimizerSpec:
-    """Adafactor's state is a row and a column of each matrix, which is next to nothing."""
+    """Describe an optimizer. Adafactor's state, a row and a column of each matrix, is counted as 0."""
     master, plain = 2 if master_weights == "bf16" else 4, {"lr": lr, "weight_decay": weight_decay}
     adam = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
     name, arguments, state = {

@@ -14,13 +14,13 @@ def bundled(relative: str) -> Path:
 
 
 def own_command() -> list[str]:
-    """How a user starts this copy of shardbench."""
+    """The command that starts this copy of shardbench."""
     runner = bundled("run_benchmark.sh")
     return [str(runner)] if runner.exists() else [sys.executable, "-m", "shardbench"]
 
 
 def own_name() -> str:
-    """The same, for a message."""
+    """The name by which a message should tell the user to start shardbench."""
     return "./run_benchmark.sh" if bundled("run_benchmark.sh").exists() else "shardbench"
 
 
@@ -29,3 +29,9 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("SHARDBENCH_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardbench"
+
+
+def cards_file() -> Path:
+    """The file of the user's own GPU models."""
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "shardbench" / "cards.yaml"
+    return Path(os.environ.get("SHARDBENCH_CARDS") or usual)

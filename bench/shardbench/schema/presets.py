@@ -16,7 +16,7 @@ class Preset:
     vocabulary: int
     seq_len: int
     hub_id: str | None  # where pretrained weights come from
-    fields: dict[str, Any] = field(default_factory=dict)  # of the config of Llama and its kin, beyond the above
+    fields: dict[str, Any] = field(default_factory=dict)  # further config keys of Llama-like models
     same_shape: str = "(?!)"  # matches the names of the hub's models that have its shape
 
     def config(self) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _t5(layers: int, width: int, heads: int, feed_forward: int, head_width: int,
 
 
 def _like_llama(family: str, sizes: str, hub: str | None = None, same_shape: str = "(?!)", **fields: Any) -> Preset:
-    """`sizes` are the layers, width, heads, key-value heads, feed-forward width, vocabulary and positions."""
+    """A preset whose `sizes` are layers, width, heads, key-value heads, feed-forward width, vocabulary, positions."""
     layers, width, heads, shared, feed_forward, vocabulary, positions = map(int, sizes.split())
     fields |= {"num_key_value_heads": shared, "max_position_embeddings": positions}
     shape = layers, width, heads, feed_forward, fields.get("head_dim", width // heads), vocabulary
@@ -102,17 +102,17 @@ AUTO_PRESETS = {
 
 # What `model_config.*` may name for a preset. The controller has no transformers to ask.
 _COMMON_KEYS = "vocab_size layer_norm_epsilon tie_word_embeddings bos_token_id eos_token_id pad_token_id "
-_OF_LLAMA = (
+_LLAMA_KEYS = (
     _COMMON_KEYS.replace("layer_norm_epsilon", "rms_norm_eps")
     + "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act "
     "max_position_embeddings attention_dropout "
 )
 CONFIG_KEYS = {
-    "llama": (_OF_LLAMA + "attention_bias mlp_bias").split(),
-    "mistral": (_OF_LLAMA + "sliding_window").split(),
-    "mixtral": (_OF_LLAMA + "sliding_window num_local_experts num_experts_per_tok").split(),
-    "qwen3": (_OF_LLAMA + "attention_bias").split(),
-    "qwen3_moe": (_OF_LLAMA + "attention_bias num_experts num_experts_per_tok moe_intermediate_size").split(),
+    "llama": (_LLAMA_KEYS + "attention_bias mlp_bias").split(),
+    "mistral": (_LLAMA_KEYS + "sliding_window").split(),
+    "mixtral": (_LLAMA_KEYS + "sliding_window num_local_experts num_experts_per_tok").split(),
+    "qwen3": (_LLAMA_KEYS + "attention_bias").split(),
+    "qwen3_moe": (_LLAMA_KEYS + "attention_bias num_experts num_experts_per_tok moe_intermediate_size").split(),
     "gpt2": (
         _COMMON_KEYS + "n_positions n_embd n_layer n_head n_inner activation_function resid_pdrop embd_pdrop "
         "attn_pdrop scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn"

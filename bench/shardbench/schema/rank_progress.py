@@ -7,9 +7,9 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from shardbench.schema.records import PHASES
+from shardbench.schema.records import JOB_PHASES, PHASES
 
-_PHASES = ("setup", "barrier", *PHASES, "probes")  # the last is reading the counters, after a step
+_PHASES = (*JOB_PHASES, "barrier", *PHASES, "probes")  # the last is reading the counters, after a step
 _LAYOUT = struct.Struct("qqq")  # moves so far, step, phase
 
 
@@ -18,7 +18,7 @@ def _stem(trial: Path) -> str:
 
 
 class RankProgress:
-    """A move is one store to shared memory, with no system call, so it may happen inside the clock."""
+    """A rank's step and phase. An update is one write to shared memory, so it is cheap enough for a timed step."""
 
     def __init__(self, trial: Path, rank: int) -> None:
         self.step: int | None = None
@@ -35,7 +35,7 @@ class RankProgress:
 
 
 def collect(scratch: Path, trial: Path) -> dict[str, dict[str, Any]]:
-    """By rank. It removes their files."""
+    """Read each rank's last position, and remove its file."""
     found = {}
     for path in scratch.glob(f"{_stem(trial)}.*"):
         if len(data := path.read_bytes()) == _LAYOUT.size:

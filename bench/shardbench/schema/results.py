@@ -1,4 +1,4 @@
-"""What a run found, as summary.json holds it. docs/results.md explains each field. Unknown is None."""
+"""A run's results, as summary.json holds them. docs/results.md explains each field. Unknown is None."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeGuard
@@ -6,13 +6,25 @@ from typing import Any, Literal, TypeGuard
 from shardbench.schema.declare import Source
 from shardbench.schema.facts import Machine
 from shardbench.schema.json_files import optional
-from shardbench.schema.records import Effective, Ending, Finding, Hardware, Holder, Metrics, Phase, Status, Versions
+from shardbench.schema.records import (
+    Effective,
+    Ending,
+    Finding,
+    Hardware,
+    Holder,
+    JobPhase,
+    Metrics,
+    Phase,
+    PhasePeak,
+    Status,
+    Versions,
+)
 from shardbench.schema.searches import Plan, Search
 from shardbench.schema.settings import Settings
 
 FORMAT = 1
 Interval = tuple[float, float]
-Cause = Literal["compute", "memory_traffic", "communication", "offload", "launch"]
+Cause = Literal["compute", "memory_traffic", "communication", "offload", "launch", "bubble"]
 ScalingPart = Literal["sharded", "replicated", "activations", "gathered"]
 SplitPart = Literal["state", "divided", "whole", "gathered"]
 DifferenceKind = Literal["unfair", "disclosed", "subject"]
@@ -35,6 +47,28 @@ class Remedy:
     saves_bytes: int  # an estimate
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the job was seen."""
+
+    steps_run: int
+    steps_skipped: int
+    reached_end: bool
+    stopped_because: str | None
+    ranks_run: list[int]
+    planned_steps: int | None = None
+    phases_not_seen: list[JobPhase] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RankPeaks:
+    """The peaks of a set of ranks that behave alike."""
+
+    ranks: list[int]
+    peak_allocated_bytes: int | None
+    peak_reserved_bytes: int | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Figures:
     step_time_s: float | None = None
@@ -47,12 +81,13 @@ class Figures:
     peak_reserved_bytes: int | None = None
     peak_rss_bytes: int | None = None
     peak_host_tensor_bytes: int | None = None
+    peak_node_host_bytes: int | None = None
     alloc_retries: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Figures, Ending):
-    """Of a trial or of a case. Only an `ok` one has figures."""
+    """The result of a trial or a case. Only an `ok` one has figures."""
 
     versions: Versions = field(default_factory=Versions)
     hardware: Hardware = field(default_factory=Hardware)
@@ -70,16 +105,22 @@ class Result(Figures, Ending):
     peak_holders: list[Holder] | None = None  # an `oom` one has these too, as they were at the failure
     peak_in_setup: bool | None = None
     failed_allocation: Holder | None = None
+    lacking_bytes: int | None = None  # at the least
     remedies: list[Remedy] | None = None
+    coverage: Coverage | None = None
+    phases: list[PhasePeak] | None = None
+    ranks: list[RankPeaks] | None = None
+    job_time_s: float | None = None
     # Of a prediction: where the real figure is likely to lie, and what no run that was checked had.
     step_time_s_interval: Interval | None = None
     peak_reserved_bytes_interval: Interval | None = None
     unchecked: list[str] | None = None
+    step_time_draws: list[float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch(Figures):
-    """What a case keeps of each of its trials."""
+    """The part of a trial's result that its case keeps."""
 
     repeat: int  # from 1
     status: Status
@@ -117,7 +158,7 @@ class CaseResult(Result, CaseName):
 
     @property
     def engine(self) -> str:
-        """Of a user's command, the one that was seen."""
+        """The case's engine. For a user's command, this is the one that was observed."""
         return self.effective.get("engine", self.settings.engine)
 
 
@@ -131,7 +172,7 @@ class _Trained:
 
 
 class OkTrial(_Trained, TrialResult):
-    """For the type checker, like the next: what an `ok` result is sure to have."""
+    """A trial whose figures the type checker knows are present. `OkCase` is the same for a case."""
 
 
 class OkCase(_Trained, CaseResult):
@@ -212,7 +253,7 @@ class Offloading:
 
 @dataclass(frozen=True)
 class SplitRow:
-    """The ratios are of the split case to the unsplit one, where both are `ok`."""
+    """One length of a split case. The ratios are split over unsplit, where both are `ok`."""
 
     seq_len: int
     case: str
@@ -223,7 +264,7 @@ class SplitRow:
 
 @dataclass(frozen=True)
 class Undivided:
-    """What a split left of the peak at one length."""
+    """The parts of a split case's peak at one length, including what the split did not divide."""
 
     seq_len: int
     memory_ratio: float
@@ -243,7 +284,7 @@ class SplitSavings:
 
 @dataclass(frozen=True)
 class BreakEven:
-    """Each length is the shortest tried from which that holds at every longer one."""
+    """Where a split pays. Each `_from` is the shortest length from which the claim holds at every longer one."""
 
     label: str
     source: Source
@@ -282,7 +323,7 @@ class Summary:
 
     @property
     def own_searches(self) -> list[Search]:
-        """Without those that only gave another its start."""
+        """The searches, without the virtual ones that only gave a real search its starting point."""
         return [search for search in self.searches if not search.only_a_start]
 
     @property
@@ -290,13 +331,9 @@ class Summary:
         return {part.status for parts in (self.cases, self.own_searches, [self.plan]) for part in parts if part}
 
     @property
-    def nothing_ran(self) -> bool:
-        return bool(self.statuses) and not self.unfinished and self.statuses.isdisjoint(("ok", "unfinished"))
-
-    @property
     def has_failures(self) -> bool:
-        """`oom` and `unsupported` are answers, not failures."""
-        return not self.statuses.isdisjoint(("crashed", "timeout", "diverged"))
+        """Whether anything crashed, hung or diverged. `oom` and `unsupported` are answers."""
+        return not self.statuses.isdisjoint(("crashed", "timeout", "deadlock", "diverged"))
 
 
 def part_of(value: object, kind: type) -> dict[str, Any]:

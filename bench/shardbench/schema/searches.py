@@ -1,5 +1,6 @@
-"""What `fit`, `tune` and `plan` have found so far, as searches.json holds it. docs/search.md explains each field."""
+"""The progress of `fit`, `tune` and `plan`, as searches.json holds it. docs/search.md explains each field."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -66,7 +67,7 @@ class Search:
 
     @property
     def by_value(self) -> dict[Size, ProbeResult]:
-        """A longer run takes the place of the short one."""
+        """The probe of each value. A confirmation run replaces the short probe."""
         return {probe.value: probe for probe in self.all_probes}
 
 
@@ -91,6 +92,19 @@ class Choice:
     step_time_s_interval: tuple[float, float] | None = optional()
     needed_bytes_interval: tuple[int, int] | None = optional()
     unchecked: list[str] | None = optional()
+    step_time_draws: list[float] | None = optional()
+    command: list[str] | None = optional()  # which runs this choice as it is
+    training_arguments: dict[str, str] | None = optional()  # those of transformers' that were changed
+    set_in_the_script: bool | None = optional()  # since it does not read them from its command line
+    changes_learning: str | None = optional()
+
+    def __post_init__(self) -> None:
+        """Correct the range of an older plan, which is too high by a factor of `grad_accumulation`."""
+        micro_batches = self.grad_accumulation or 1
+        if self.step_time_s_interval and micro_batches > 1:
+            low, high = self.step_time_s_interval
+            if math.isclose(math.sqrt(low * high), self.step_time_s * micro_batches, rel_tol=1e-3):
+                object.__setattr__(self, "step_time_s_interval", (low / micro_batches, high / micro_batches))
 
     @property
     def cluster(self) -> str:
@@ -98,7 +112,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Fate:
+class CandidateOutcome:
     candidate: str
     batch_size: int | None
     tokens_per_s: float | None
@@ -127,17 +141,24 @@ class Plan:
     files: dict[str, str] = field(default_factory=dict)
     confirmed_steps: int | None = None
     fewest_gpus: Fewest | None = None
-    candidates: list[Fate] = field(default_factory=list)
+    candidates: list[CandidateOutcome] = field(default_factory=list)
     probes: list[PlanProbe] = field(default_factory=list)
     clusters: list[str] | None = optional()  # where there are several. `best` then has the best of each
     unsupported: dict[str, str] | None = optional()  # why no set-up could be tried, by cluster
     cheapest: str | None = optional()  # a case's id, like the next
     fastest: str | None = optional()
     accelerate: Choice | None = optional()  # what accelerate.yaml sets up
+    accelerate_differences: list[str] | None = optional()  # where training under that file departs from the plan
     accelerate_lacks: str | None = optional()  # why that is not the choice
 
+    @property
+    def best_so_far(self) -> tuple[str, float] | None:
+        """The fastest candidate that has fitted, and its speed."""
+        fitted = ((each.candidate, each.tokens_per_s) for each in self.candidates if each.tokens_per_s)
+        return max(fitted, key=lambda pair: pair[1], default=None)
+
     def source_of(self, probe: PlanProbe) -> Source:
-        """Where a probe does not say, it is known by its name: those for the fewest GPUs are always predicted."""
+        """Whether a probe was measured or predicted. An older plan's fewest-GPU probes are known by their names."""
         return probe.source or ("predicted" if " world_size=" in probe.candidate else self.source)
 
 

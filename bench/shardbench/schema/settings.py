@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, cast
 
-from shardbench.schema.common_settings import CommonSettings, Lora, Quirks
+from shardbench.schema.common_settings import CommonSettings, Fp8, Lora, Quirks
 from shardbench.schema.declare import AUTO, Auto, Effect, Pending, chosen, of_the_run
 from shardbench.schema.engines import ENGINES
 from shardbench.schema.engines.base import EngineOptions
@@ -19,7 +19,7 @@ _Options = TypeVar("_Options", bound=EngineOptions)
 
 @dataclass(frozen=True)
 class Settings(CommonSettings[Pending]):
-    """Plain `Settings` are resolved. `Asked` ones may still hold `auto` wherever a field's type has `Pending`."""
+    """A case's resolved settings. As `Asked`, they may still hold `auto` wherever a field's type has `Pending`."""
 
     options: EngineOptions = field(default_factory=EngineOptions)
 
@@ -38,7 +38,8 @@ class Settings(CommonSettings[Pending]):
         values |= {MODEL_CONFIG + key: value for key, value in values.pop("model_config").items()}
         values |= {VARS + key: value for key, value in values.pop("vars").items()}
         values |= {f"quirks.{key}": value for key, value in vars(values.pop("quirks")).items()}
-        lora, options = vars(values.pop("lora")), vars(values.pop("options"))
+        lora, fp8, options = (vars(values.pop(section)) for section in ("lora", "fp8", "options"))
+        values |= {f"fp8.{key}": value for key, value in fp8.items() if self.precision == "fp8"}
         values |= {f"lora.{key}": value for key, value in lora.items() if self.adapter == "lora"}
         return values | {f"{self.engine}.{key}": value for key, value in options.items()}
 
@@ -56,6 +57,7 @@ class Settings(CommonSettings[Pending]):
             vars=under(VARS),
             quirks=Quirks(**under("quirks.")),
             lora=Lora(**under("lora.")) if values.get("adapter") == "lora" else Lora(),
+            fp8=Fp8(**under("fp8.")) if values.get("precision") == "fp8" else Fp8(),
             options=EngineOptions() if engine == SCRIPT else ENGINES[engine].options(**under(f"{engine}.")),
         )
 
@@ -75,11 +77,11 @@ class Case:
 
 @functools.cache
 def effect_of(key: str) -> Effect:
-    """What a case's key does to the work. One that does not say is taken to change it."""
+    """How a key affects the work. A key that does not say is taken to change it."""
     section, _, name = key.partition(".")
     if name and section in ("model_config", "vars"):
         return cast(Effect, Settings.__dataclass_fields__[section].metadata["each"])
-    sections: dict[str, Any] = {"quirks": Quirks, "lora": Lora}
+    sections: dict[str, Any] = {"quirks": Quirks, "lora": Lora, "fp8": Fp8}
     owner = (sections.get(section) or ENGINES[section].options) if name else Settings
     return cast(Effect, owner.__dataclass_fields__[name or key].metadata.get("effect", Effect("as_set")))
 
@@ -89,20 +91,26 @@ class WandbSettings:
     """The `wandb.*` keys. They belong to the run, not to a case."""
 
     mode: Literal["auto", "offline", "disabled"] = of_the_run(
-        "auto", "`auto`: online when logged in, otherwise offline. `WANDB_MODE` is honoured."
+        "auto", "`auto` logs online if you are logged in, and otherwise offline. `WANDB_MODE` is honoured."
     )
-    project: str = of_the_run(AUTO, "`auto`: `WANDB_PROJECT`, otherwise `shardbench`.")
-    entity: str = of_the_run(AUTO, "`auto`: `WANDB_ENTITY`, otherwise your default.")
-    timeout_s: float = of_the_run(60.0, "How long W&B may keep a run waiting before logging stops.", ge=1, le=86400)
+    project: str = of_the_run(AUTO, "The W&B project. `auto` is `WANDB_PROJECT`, or else `shardbench`.")
+    entity: str = of_the_run(AUTO, "The W&B entity. `auto` is `WANDB_ENTITY`, or else your default entity.")
+    timeout_s: float = of_the_run(60.0, "How long a run waits for W&B before it stops logging.", ge=1, le=86400)
 
 
 @dataclass(frozen=True)
 class SlurmSettings:
     """The `slurm.*` keys, for the file that `--sbatch` writes. `auto` leaves a choice to Slurm unless it says more."""
 
-    partition: str = of_the_run(AUTO, "The partition.")
-    account: str = of_the_run(AUTO, "The account.")
+    partition: str = of_the_run(AUTO, "The Slurm partition.")
+    account: str = of_the_run(AUTO, "The Slurm account.")
     time: str = of_the_run(AUTO, "The job's time limit, as in `2:00:00`.")
-    memory: str = of_the_run(AUTO, "Memory on each node, as in `200G`. `auto`: all of a whole node's.")
-    gpus_per_node: int | Auto = of_the_run(AUTO, "`auto`: from `world_size` and `nodes`.", ge=0)
-    cpus_per_node: int | Auto = of_the_run(AUTO, "`auto`: whole nodes, shared with no other job.", ge=1)
+    memory: str = of_the_run(
+        AUTO, "The memory to request on each node, such as `200G`. `auto` requests all of a whole node's memory."
+    )
+    gpus_per_node: int | Auto = of_the_run(
+        AUTO, "The GPUs to request on each node. `auto` is derived from `world_size` and `nodes`.", ge=0
+    )
+    cpus_per_node: int | Auto = of_the_run(
+        AUTO, "The CPUs to request on each node. `auto` requests whole nodes, shared with no other job.", ge=1
+    )

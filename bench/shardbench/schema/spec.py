@@ -10,6 +10,9 @@ from shardbench.schema.settings import Settings
 STACKS_SIGNAL = 41
 """Asks the processes of a user's command for their stacks. Scripts and launchers have their own uses for SIGUSR1."""
 
+STOP_FILE, VARIABLES_FILE = "stop", "variables.txt"
+"""In a command's SHARDBENCH_SITE: the first asks its ranks to stop, and they list in the second what they look up."""
+
 WINDOW = 1024
 """Rows of data are shuffled within windows of this many, so a run reads only the windows that it uses."""
 
@@ -45,6 +48,9 @@ class TrialFiles:
             folder / "held-back-files.txt",
             folder / "held-back-services.txt",
         )
+        self.unknown_values = folder / "unknown-values.txt"
+        self.trainer = folder / "trainer.json"
+        self.inputs = folder / "inputs.json"  # what it read, to tell later whether its results are out of date
         self.outcome = folder / "outcome.json"  # written last: a trial without it did not finish
 
     def records(self, rank: int) -> Path:
@@ -70,6 +76,9 @@ class TrialFiles:
 
     def snapshot(self, rank: int) -> Path:
         return self.folder / f"rank{rank}.snapshot.pickle"
+
+    def work_log(self, rank: int) -> Path:
+        return self.folder / f"rank{rank}.work.zip"
 
     def trace(self, rank: int) -> Path:
         return self.folder / f"rank{rank}.trace.json"

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 
 class Stopped(Exception):
-    """Only running out of memory says that a value is too big. Any other failure ends the search."""
+    """A probe failed other than by running out of memory, which ends the search."""
 
 
 @dataclass
 class Bounds:
-    """What is known so far. The next value follows from that alone, so a search can be resumed at any point."""
+    """The values known to fit or fail. The next value follows from these alone, so a search can be resumed."""
 
     highest: int
     start: int = 1
@@ -30,7 +30,7 @@ class Bounds:
         return max((value for value, fits in self.known.items() if fits and value < too_big), default=0)
 
     def next(self) -> int | None:
-        """None once the bounds have met."""
+        """The next value to try, or None once the bounds have met."""
         low, high = self.fitting, self.too_big
         start = min(self.start, self.highest)
         if high - low <= 1:
@@ -46,7 +46,7 @@ class Bounds:
         return min(max(value, low + 1), high - 1)
 
     def next_two(self) -> list[int]:
-        """For two probes at once, in rising order. Fewer where fewer are left."""
+        """The next two values to try at once, in rising order, or fewer if fewer are left."""
         low, high, value = self.fitting, self.too_big, self.next()
         if value is None:
             return []

@@ -1,4 +1,4 @@
-"""When nothing fits: the fewest GPUs on which something would."""
+"""Finds the fewest GPUs on which a set-up would fit, for a plan in which nothing does."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,19 +8,19 @@ from shardbench.schema.searches import Fewest
 from shardbench.schema.settings import Settings
 from shardbench.search.bounds import Bounds, Stopped
 from shardbench.search.planner import TOO_BIG, Planner
-from shardbench.search.probes import Probe, briefly
+from shardbench.search.probes import Probe, short_probe
 from shardbench.search.space import Candidate
 
 MOST_GPUS = 1024
 
 
 def leanest(candidates: list[Candidate]) -> list[Candidate]:
-    """For each engine and offload, the candidate that shards and recomputes the most."""
+    """The candidate that shards and recomputes the most, for each engine and offload."""
 
     def weight(candidate: Candidate) -> tuple[float, ...]:
-        checkpointed, chunk = candidate.recipe
+        checkpointed, chunk = candidate.recompute
         tokens = candidate.batches[0] * candidate.settings.target_len
-        # A chunk that holds the whole pass saves nothing, and costs a copy of the head.
+        # A chunk that holds the whole micro-batch saves nothing, and costs a copy of the head.
         return not checkpointed, -candidate.settings.layout.group, chunk or tokens - 0.5, candidate.resident_parameters
 
     found: dict[object, Candidate] = {}
@@ -46,12 +46,12 @@ class FewestGpus:
         return found
 
     def _fewest_for(self, candidate: Candidate, counts: list[int], largest_first: bool) -> int | None:
-        """A later candidate has only to beat the answer so far, which one probe can rule out."""
+        """The fewest GPUs for one candidate. With `largest_first`, one probe can show that it beats no earlier one."""
         options = [settings for count in counts if (settings := self.on_gpus(candidate, count))]
 
         def too_few(place: int) -> bool:
             settings = options[place - 1]
-            probe = Probe(f"{candidate.label} world_size={settings.world_size}", briefly(settings))
+            probe = Probe(f"{candidate.label} world_size={settings.world_size}", short_probe(settings))
             (probed,) = self.planner.launch([probe], [probe.label])
             if probed.status not in ("ok", *TOO_BIG):
                 candidate.failure = probed.result

@@ -33,7 +33,7 @@ def with_value(settings: Asked, key: str, value: Any) -> Settings:
 
 
 def _likely_batch(settings: Settings) -> int:
-    """The case's own, doubled while a rough estimate says that it fits a virtual card."""
+    """A batch to start from: the case's own, doubled while a rough estimate says that it fits a virtual GPU."""
     batch, preset = settings.batch_size, PRESETS.get(settings.model)
     if settings.virtual and preset and not settings.command:
         room = min(card_of(settings.device).memory_bytes, chosen(settings.memory_limit, math.inf))
@@ -43,7 +43,7 @@ def _likely_batch(settings: Settings) -> int:
 
 
 def sizes_of(key: str, settings: Settings, model: ModelFacts | None, step: int | None, most: int | None) -> Sizes:
-    """`step` is at most `most`. Nothing is known of the model of a user's command."""
+    """The sizes to search. `step` is at most `most`, and `model` is None for a user's command."""
     if key in KEYS_OF["fit"]:
         # GPT-2 with random weights is built with as many positions as it is given.
         is_gpt2 = settings.model in PRESETS and PRESETS[settings.model].family == "gpt2"
@@ -51,7 +51,10 @@ def sizes_of(key: str, settings: Settings, model: ModelFacts | None, step: int |
         positions = None if key != "seq_len" or grows or not model else model.max_positions
         whole: float = min(most or (MOST_TRIED if key == "batch_size" else _LONGEST), positions or math.inf)
         unit: Any = step or (1 if key == "batch_size" else min(8, whole))  # other lengths would miss the tensor cores
-        unit = math.lcm(unit, settings.options.length_multiple(settings.layout) if key == "seq_len" else 1)
+        unit = math.lcm(
+            unit,
+            settings.options.length_multiple(settings.layout) if key == "seq_len" else chosen(settings.microbatches, 1),
+        )
         start = (_likely_batch(settings) if key == "batch_size" else settings.seq_len) // unit
     else:
         assert model

@@ -10,7 +10,7 @@ from shardbench.schema.searches import ProbeResult, Search
 from shardbench.schema.settings import Settings
 from shardbench.search.bounds import Bounds, Stopped
 from shardbench.search.keys import Sizes, with_value
-from shardbench.search.probes import Probe, Prober, briefly, confirming, pace_of
+from shardbench.search.probes import Probe, Prober, confirmation_probe, probe_policy, short_probe
 
 _SMALLER_TRIED = 3
 _LIKELY_FRACS = 0.95, 1.02  # of the size at which reserved memory would fill the card
@@ -37,11 +37,11 @@ class Searcher:
         self.record.started_from = hint and hint * sizes.unit
         try:
             self._close(bounds, sizes)
-            for count in _round_values_below(bounds.fitting) if pace_of(self.settings).looks_below else []:
+            for count in _round_values_below(bounds.fitting) if probe_policy(self.settings).looks_below else []:
                 if count not in bounds.known and count < bounds.too_big:
                     (bounds.known[count],) = self._fit([count * sizes.unit])
             found = self._close(bounds, sizes)  # which goes on only if one of those failed
-            best = self._close(Bounds(found, found, near=True), sizes, confirming(self.settings, confirm_steps))
+            best = self._close(Bounds(found, found, near=True), sizes, confirmation_probe(self.settings, confirm_steps))
         except Stopped:
             return
         record = self.record
@@ -54,19 +54,19 @@ class Searcher:
         record.status, record.best, record.confirmed_steps = "ok", value, tried[value].steps
         record.best_is_highest_tried = best == sizes.count
         record.fastest = max(fitting, key=lambda each: each.tokens_per_s or 0).value
-        if self._memory_error and not record.best_is_highest_tried and (spare := self._sizes_in_doubt(fitting)):
+        if self._memory_error and not record.best_is_highest_tried and (spare := self._size_uncertainty(fitting)):
             units = round(spare / sizes.unit)
             record.best_interval = max(0, best - units) * sizes.unit, min(sizes.count, best + units) * sizes.unit
 
-    def _sizes_in_doubt(self, fitting: list[ProbeResult]) -> float:
-        """How much more of the key takes as much memory as the prediction may be off by."""
+    def _size_uncertainty(self, fitting: list[ProbeResult]) -> float:
+        """The change in the searched key that takes as much memory as the prediction may be off by."""
         smallest, largest = (pick(fitting, key=lambda each: each.value) for pick in (min, max))
         growth = (largest.peak_allocated_bytes or 0) - (smallest.peak_allocated_bytes or 0)
         error = self._memory_error * (largest.peak_reserved_bytes or 0)
         return error * (largest.value - smallest.value) / growth if growth > 0 else 0
 
     def _likely_limits(self) -> list[float]:
-        """On a virtual card, by the lines through the two largest probes. They only choose what to try."""
+        """The sizes that would fill a virtual GPU, extrapolated from the two largest probes, as hints to try."""
         card, probes = virtual_card(self.settings), sorted(self.record.probes, key=lambda each: each.value)
         if not card or len(probes) < 2:
             return []
@@ -91,7 +91,7 @@ class Searcher:
         return bounds.search(lambda count: self._fit([count * sizes.unit], longer)[0])
 
     def _fit(self, values: list[Any], longer: Settings | None = None) -> list[bool]:
-        settings, record, key = longer or briefly(self.settings), self.record, self.record.key
+        settings, record, key = longer or short_probe(self.settings), self.record, self.record.key
         probed = self._probe([Probe(f"{record.label} {key}={v}", with_value(settings, key, v)) for v in values])
         record.unit = next(filter(None, (each.result.effective.get("unit") for each in probed)), record.unit)
         for result in (each.result for each in probed):

@@ -41,21 +41,23 @@ Judge = Callable[[Settings, TrialResult], ProbeStatus]
 
 
 @dataclass(frozen=True)
-class Pace:
+class ProbePolicy:
     steps: int  # of a probe. On a real device the inspection step follows, and can run out of memory too
     confirm_steps: int  # past the step where the 2023 study's last batch failed
     looks_below: bool  # close to the limit the allocator retries, so a smaller size is often faster
     exact: bool  # every step takes the same time, whatever else the machine is doing
 
 
-def pace_of(settings: Settings) -> Pace:
+def probe_policy(settings: Settings) -> ProbePolicy:
     return (
-        Pace(3, 10, looks_below=False, exact=True) if settings.virtual else Pace(6, 50, looks_below=True, exact=False)
+        ProbePolicy(3, 10, looks_below=False, exact=True)
+        if settings.virtual
+        else ProbePolicy(6, 50, looks_below=True, exact=False)
     )
 
 
 def can_share(launcher: Launcher, settings: Settings) -> bool:
-    return launcher.runs_several and pace_of(settings).exact
+    return launcher.runs_several and probe_policy(settings).exact
 
 
 def _for_steps(settings: Settings, steps: int) -> Settings:
@@ -63,24 +65,26 @@ def _for_steps(settings: Settings, steps: int) -> Settings:
     return replace(plain, warmup_steps=2, steps=steps - 2, repeats=1)
 
 
-def briefly(settings: Settings) -> Settings:
-    return _for_steps(settings, pace_of(settings).steps)
+def short_probe(settings: Settings) -> Settings:
+    return _for_steps(settings, probe_policy(settings).steps)
 
 
-def confirming(settings: Settings, steps: int | None) -> Settings:
-    return _for_steps(settings, steps or pace_of(settings).confirm_steps)
+def confirmation_probe(settings: Settings, steps: int | None) -> Settings:
+    return _for_steps(settings, steps or probe_policy(settings).confirm_steps)
 
 
 def as_a_case(settings: Settings) -> Settings:
-    """An answer is run once more as an ordinary case."""
+    """The settings with which a search's answer is run once more, as an ordinary case."""
     return (
-        replace(settings, warmup_steps=min(settings.warmup_steps, 2), steps=1) if pace_of(settings).exact else settings
+        replace(settings, warmup_steps=min(settings.warmup_steps, 2), steps=1)
+        if probe_policy(settings).exact
+        else settings
     )
 
 
 @dataclass(frozen=True)
 class FolderProber:
-    """Of probes that are given together, `at_once` run at a time."""
+    """Runs probes in a run folder, `at_once` at a time, and reuses those that are already there."""
 
     folder: RunFolder
     launcher: Launcher

@@ -16,7 +16,7 @@ class Mirror:
         self._sent: dict[str, int] = {}
 
     def changes(self) -> Changes:
-        """Empty once everything has been given."""
+        """The bytes that were added since the last call, up to one piece. Empty once everything has been sent."""
         changes: Changes = {}
         room = _PIECE_BYTES
         for path in sorted(self._folder.glob("[!.]*")):

@@ -2,32 +2,38 @@
 
 import contextlib
 import datetime
+import functools
 import hashlib
 import os
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from shardbench.schema import __version__, commands
+from shardbench.schema.credentials import Masks
 from shardbench.schema.errors import BadInput
 from shardbench.schema.facts import Machine
 from shardbench.schema.json_files import to_json, write_json
 from shardbench.schema.results import FORMAT, RunInfo
 from shardbench.schema.settings import Asked, Settings, WandbSettings
+from shardbench.schema.spec import TrialFiles
 from shardbench.store.folder import RunFolder, reading
+from shardbench.store.inputs import ChangeFinder, Inputs
 
 Request = dict[str, Any]  # the command's `options`, and the keys that each of its `cases` was given
 _SOURCES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json")  # a command's other files may be its outputs
+_OF_A_MODEL = (".json", ".safetensors", ".model", ".txt", ".jinja")
+_MOST_CHANGES_NAMED = 5
 _LOCK = ".shardbench.lock"
 _ELSEWHERE = "Nothing in it will be overwritten: choose another --out."
 
 
 def _checksum(path: Path) -> str:
-    """Of its size and its start, which is the part that a run reads."""
+    """A digest of the file's size and of its start, which is the part that a run reads."""
     try:
         with path.open("rb") as file:
             return hashlib.sha256(b"%d " % path.stat().st_size + file.read(2**24)).hexdigest()[:12]
@@ -36,7 +42,7 @@ def _checksum(path: Path) -> str:
 
 
 def request_of(asked: list[Asked], options: dict[str, Any]) -> Request:
-    """What the user asked for, before any `auto` is resolved. Defaults are left out, so a new key breaks no resume."""
+    """The user's request, before any `auto` is resolved. Defaults are left out, so a new key breaks no resume."""
 
     def given(settings: Asked) -> dict[str, Any]:
         defaults = Settings.from_flat({"engine": settings.engine}).flat() | {"engine": None}
@@ -45,8 +51,12 @@ def request_of(asked: list[Asked], options: dict[str, Any]) -> Request:
             sources = [word for word in commands.words(settings.flat()) if word.endswith(_SOURCES)]
             values["the working folder"] = str(Path.cwd())
             values |= {f"the checksum of {name}": _checksum(Path(name)) for name in sources if os.path.isfile(name)}  # noqa: PTH113 (Path raises on too long a name)
+        for folder in filter(Path.is_absolute, map(Path, (settings.model, settings.tokenizer))):
+            files = (path for path in sorted(folder.glob("*")) if path.suffix in _OF_A_MODEL and path.is_file())
+            values |= {f"the checksum of {path}": checksum(path) for path in files}
         return values | ({"the data's checksum": checksums[settings.data]} if settings.data in checksums else {})
 
+    checksum = functools.cache(_checksum)
     checksums = {data: _checksum(Path(data)) for data in {settings.data for settings in asked} - {"synthetic"}}
     return {"options": options, "cases": [given(settings) for settings in asked]}
 
@@ -104,6 +114,27 @@ def check_same_cards(folder: RunFolder, cards: dict[str, dict[str, Any]]) -> Non
                 raise BadInput(f"{folder.path} holds predictions for another {device}: {change}. {_ELSEWHERE}")
 
 
+def check_same_inputs(folder: RunFolder, variables: Mapping[str, str]) -> None:
+    """Refuse the folder if a finished trial has read anything that has changed since."""
+    trials = []
+    for outcome in sorted(folder.path.glob("*/*/*/outcome.json")):  # of trials, and of a search's probes
+        if (path := TrialFiles(outcome.parent).inputs).exists() and outcome.parent.name.isdecimal():
+            with reading(path):
+                trials.append(Inputs.read(path))
+    if changes := dict.fromkeys(ChangeFinder(variables).changes(trials)):
+        named, more = list(changes)[:_MOST_CHANGES_NAMED], len(changes) - _MOST_CHANGES_NAMED
+        listed = "; ".join([*named, *[f"and there are {more} more changes"] * (more > 0)])
+        raise BadInput(f"the results in {folder.path} are out of date: {listed}. {_ELSEWHERE}")
+
+
+def has_unknown_inputs(folder: RunFolder) -> bool:
+    """Whether a command's trial finished under a release that did not note what it read."""
+    theirs = (case for case in folder.cases if case.settings.command)
+    return any(
+        not folder.trial(case, n).files.inputs.exists() for case in theirs for n in folder.finished_repeats(case)
+    )
+
+
 @contextlib.contextmanager
 def locked(path: Path, request: Request | None) -> Iterator[None]:
     """No other run can use the folder meanwhile. If no run is begun in it, nothing is left behind."""
@@ -139,7 +170,9 @@ def begun(
     """The run in a folder that is `locked`: the earlier one, or a new one."""
     if earlier_run(path, request) is None:
         now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
-        run = RunInfo(__version__, secrets.token_hex(8), name or _new_name(), now, command, machine)
+        run = RunInfo(
+            __version__, secrets.token_hex(8), name or _new_name(), now, Masks.of_the_launch().words(command), machine
+        )
         stored = {"format": FORMAT, **vars(run), "wandb": wandb, "request": request, "cases": []}
         write_json(path / "run.json", stored, durably=True)
     folder = RunFolder(path)
@@ -151,7 +184,7 @@ def begun(
 def locked_folder(
     path: Path | None, request: Request | None, machine: Machine, wandb: WandbSettings, command: list[str]
 ) -> Iterator[RunFolder]:
-    """With no `path`, a new folder under runs/."""
+    """Lock and begin a run in `path`, or with none in a new folder under runs/."""
     name = _new_name()
     path = path or Path("runs") / name
     with locked(path, request):

@@ -1,4 +1,4 @@
-"""How the controller starts a worker: its pid, then `serve FD DEVICE NEED...`, or a job and its folder."""
+"""A worker's entry point. Its arguments are the controller's pid, then `serve FD DEVICE NEED...` or `JOB FOLDER`."""
 
 import gc
 import sys

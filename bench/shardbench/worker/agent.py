@@ -13,13 +13,13 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from shardbench.schema.json_files import write_json
 from shardbench.schema.spec import Spec, TrialFiles
-from shardbench.worker.compat import features
+from shardbench.worker import features
+from shardbench.worker.loop.rank import run_rank
 from shardbench.worker.processes import die_with_parent, redirect_output
-from shardbench.worker.rank import run_rank
 
 
 def launch_ranks(folder: Path, start_method: str) -> None:
-    """When one rank fails, elastic ends the others. `start_method` is `fork` or `spawn`."""
+    """Run the ranks by `fork` or `spawn`. When one rank fails, elastic ends the others."""
     files = TrialFiles(folder)
     spec = Spec.read(files.spec)
     launch = _on_one_node if spec.settings.nodes == 1 else _on_several_nodes
@@ -32,7 +32,7 @@ def launch_ranks(folder: Path, start_method: str) -> None:
 
 
 def _on_one_node(spec: Spec, folder: Path, start_method: str, scratch: str) -> dict[int, ProcessFailure]:
-    """The rendezvous is a file, so no port is chosen and none listens for it."""
+    """Start the ranks with a file as their rendezvous, so that no port is chosen or listened on."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo" if sys.platform == "linux" else "lo0")
     ranks = range(spec.settings.world_size)
@@ -49,7 +49,7 @@ def _on_one_node(spec: Spec, folder: Path, start_method: str, scratch: str) -> d
 
 
 def _on_several_nodes(spec: Spec, folder: Path, start_method: str, scratch: str) -> dict[int, ProcessFailure]:
-    """This is `torchrun --nnodes N --node_rank R --master_addr ...`."""
+    """Start this node's ranks as `torchrun --nnodes N --node_rank R --master_addr ...` would."""
     config = LaunchConfig(
         min_nodes=spec.settings.nodes,
         max_nodes=spec.settings.nodes,

@@ -1,7 +1,10 @@
-"""What an exception says about how a rank ended. It needs torch alone, since it runs in users' environments too."""
+"""Classifies the exception that ended a rank. Only torch is needed, since this runs in users' environments too."""
+
+import re
 
 import torch
 
+from shardbench.schema.credentials import masked
 from shardbench.schema.errors import BadInput, Unsupported
 from shardbench.schema.records import Failed
 from virtual_gpu import CannotPredict
@@ -11,20 +14,28 @@ class OverLimit(Exception):
     """A CPU rank would pass its `memory_limit`."""
 
 
+# Libraries that run out of memory outside torch's allocator say so in their own words.
+_DEVICE_OOM_WORDS = [
+    r"CUDA out of memory|No enough CUDA memory",  # torch's allocator in an older wrapper, and Gemini's placement
+    r"CUDA( driver)? error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation",  # runtime and driver
+    r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA (calloc|malloc)",  # NCCL
+    r"Triton Error \[CUDA\]: out of memory",
+    r"CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION",
+    r"'out of memory'|Error out of memory at line",  # bitsandbytes, and extensions that quote the runtime
+]
+_HOST_OOM_WORDS = r"DefaultCPUAllocator.*memory|Failed to CUDA host alloc|CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION"
+
+
 def is_device_oom(error: BaseException) -> bool:
-    # NCCL, cuBLAS and Gemini's placement run out of memory outside torch's allocator, each in its own words.
-    phrases = ("CUDA out of memory", "CUDA error: out of memory", "'out of memory'", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.cuda.OutOfMemoryError) or any(
-        phrase in str(error) for phrase in (*phrases, "No enough CUDA memory")
-    )
+    return isinstance(error, torch.cuda.OutOfMemoryError) or bool(re.search("|".join(_DEVICE_OOM_WORDS), str(error)))
 
 
 def is_host_oom(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or ("DefaultCPUAllocator" in str(error) and "memory" in str(error))
+    return isinstance(error, MemoryError) or bool(re.search(_HOST_OOM_WORDS, str(error), re.DOTALL))
 
 
 def classify(error: BaseException) -> Failed:
-    text = " ".join(str(error).split())
+    text = masked(" ".join(str(error).split()))
     if isinstance(error, Unsupported | CannotPredict | BadInput):
         return {"status": "unsupported", "reason": text}
     if isinstance(error, OverLimit):

@@ -8,14 +8,14 @@ import torch
 from shardbench.schema.engines import ENGINES
 from shardbench.schema.facts import Health
 from shardbench.schema.json_files import to_json
-from shardbench.worker.compat import features, toolkit
+from shardbench.worker import adam_kernels, features
 
 
 def _compile_all() -> str | None:
-    from shardbench.worker.engines import engine_class
+    from shardbench.worker.loop.engines import engine_class
 
     if not torch.cuda.is_available():
-        toolkit.build_for_ampere()
+        adam_kernels.build_for_ampere()
     engines = {entry.package: name for name, entry in ENGINES.items() if entry.package != "torch"}
     installed = [engine_class(name) for package, name in engines.items() if importlib.util.find_spec(package)]
     failures = (engine.load_kernels(on_host) for engine in installed for on_host in (False, True))
@@ -23,7 +23,7 @@ def _compile_all() -> str | None:
 
 
 if __name__ == "__main__":
-    obstacle = _compile_all() if "--compile" in sys.argv else toolkit.obstacle()
+    obstacle = _compile_all() if "--compile" in sys.argv else adam_kernels.obstacle()
     cuda_error = None
     try:
         torch.cuda.init()

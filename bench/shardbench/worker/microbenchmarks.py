@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from shardbench.schema.calibration import FP32_SIDE, HEADS, MOVED_BYTES, SIDE, Timings
-from shardbench.worker.compat import features
+from shardbench.worker import features
 
 _BURST_CALLS = 5
 _SAMPLES = 9
-_HEATING_S = 30  # after which a card's clock has settled under its power limit
+_HEATING_S = 30  # after which a GPU's clock has settled under its power limit
 _TINY_CALLS = 500  # fewer than fill the queue of launches
 
 
@@ -33,8 +33,8 @@ def _typical(work: Callable[[], object], calls: int = 20) -> float:
     return statistics.median(_seconds(work, calls) for _ in range(_SAMPLES))
 
 
-def _products(dtype: torch.dtype) -> tuple[float, float]:
-    """Of random numbers, since zeros draw less power and so run faster."""
+def _matmul_seconds(dtype: torch.dtype) -> tuple[float, float]:
+    """A matmul's burst and sustained seconds. The operands are random, since zeros draw less power and run faster."""
     a, b = (torch.randn(SIDE, SIDE, dtype=dtype, device="cuda") for _ in range(2))
     _seconds(lambda: a @ b.T, 1)
     burst = min(_seconds(lambda: a @ b.T, _BURST_CALLS) for _ in range(3))
@@ -59,9 +59,9 @@ def _attention(dtype: torch.dtype) -> float | None:
 
 
 def time_everything() -> Timings:
-    """Every rank calls it, so that the cards heat up together as they do in training."""
+    """Run all the microbenchmarks. Every rank calls this, so that the GPUs heat up together as they do in training."""
     dtype = torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
-    ranks, (burst, sustained) = dist.get_world_size(), _products(dtype)
+    ranks, (burst, sustained) = dist.get_world_size(), _matmul_seconds(dtype)
     square, tiny = torch.randn(FP32_SIDE, FP32_SIDE, device="cuda"), torch.ones(8, device="cuda")
     x, y = (torch.randn(MOVED_BYTES // 2, dtype=dtype, device="cuda") for _ in range(2))
     pinned, own = torch.empty_like(x, device="cpu", pin_memory=True), y[: len(y) // ranks]

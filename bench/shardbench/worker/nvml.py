@@ -1,4 +1,4 @@
-"""NVIDIA's management library, for the controller and the workers alike. It starts no CUDA context."""
+"""NVML queries for the controller and the workers. They create no CUDA context."""
 
 import os
 from typing import Any
@@ -10,7 +10,7 @@ except ImportError:  # a user's own environment need not have it
 
 
 def ask(query: str, *arguments: Any) -> Any:
-    """The answer to `nvml<query>`, or None where this card or driver has none."""
+    """The answer to `nvml<query>`, or None where this GPU or driver has none."""
     try:
         answer = getattr(pynvml, f"nvml{query}")(*arguments)
     except pynvml.NVMLError:
@@ -23,7 +23,7 @@ def is_slice(card: Any) -> bool:
 
 
 def visible_cards() -> list[Any]:
-    """Handles of the cards that CUDA shows a process, in its order when `CUDA_DEVICE_ORDER` is `PCI_BUS_ID`.
+    """Handles of the GPUs that CUDA shows a process, in its order when `CUDA_DEVICE_ORDER` is `PCI_BUS_ID`.
 
     Where there are MIG slices it is the first of them alone, since NCCL cannot join a slice to anything.
     """
@@ -32,20 +32,41 @@ def visible_cards() -> list[Any]:
 
 
 def _slices(card: Any) -> list[Any]:
-    """A container is shown the whole card, but may ask only its own slices about their memory."""
+    """A GPU's MIG slices. A container sees the whole GPU, but may ask only its own slices about their memory."""
     if is_slice(card):
         return [card]
     places = range(ask("DeviceGetMaxMigDeviceCount", card) or 0)
     return [part for place in places if (part := ask("DeviceGetMigDeviceHandleByIndex", card, place))]
 
 
-def _listed_cards() -> list[Any]:
+def _cards_and_faults() -> tuple[list[Any], list[str]]:
+    """The GPUs that answer, and what is wrong with any others. CUDA too leaves out a GPU that does not answer."""
     if pynvml is None:
-        return []
+        return [], []
+    # These mean that there is no GPU for this process, and not that one is broken.
+    absent = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED, pynvml.NVML_ERROR_NO_PERMISSION
     try:
         pynvml.nvmlInit()
-        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        return [], [] if error.value in absent else [f"NVIDIA's driver does not answer ({error})"]
+    cards, broken = [], []
+    for index in range(count):
+        try:
+            cards.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError as error:
+            broken += [] if error.value in absent else [f"GPU {index} does not answer ({error})"]
+    return cards, broken
+
+
+def faults() -> list[str]:
+    """What is wrong with this machine's driver or GPUs, unless the user has hidden them all."""
+    return [] if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else _cards_and_faults()[1]
+
+
+def _listed_cards() -> list[Any]:
+    cards, _ = _cards_and_faults()
+    if not cards:
         return []
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:

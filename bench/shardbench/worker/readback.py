@@ -1,4 +1,4 @@
-"""What an engine really does, read from its own objects. It imports no engine, and also serves users' scripts."""
+"""Reads an engine's real settings from its own objects. No engine is imported, so this serves users' scripts too."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def fsdp2(modules: list[Any]) -> dict[str, Any]:
 
 def deepspeed(engine: Any) -> dict[str, Any]:
     def is_on(offload: Any) -> bool:
-        """accelerate writes a section for each, with a device of "none"."""
+        """Check the device too, because accelerate writes an offload section whose device is "none"."""
         return offload is not None and offload.device != "none"
 
     parameters, optimizer = is_on(engine.zero_offload_param()), is_on(engine.zero_offload_optimizer())
@@ -62,7 +62,7 @@ def cai_zero(optimizer: Any) -> dict[str, Any]:
 
 
 def gemini_chunks(model: Any) -> list[Any]:
-    """Those of the working weights. Each has a `paired_chunk` of master weights, unless there are none."""
+    """The chunks of working weights. Each has a `paired_chunk` of master weights, unless there are no masters."""
     return list(model.chunk_manager.get_chunks(model.fp16_params))
 
 

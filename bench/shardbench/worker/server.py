@@ -22,21 +22,21 @@ import torch
 from shardbench.schema.common_settings import VIRTUAL
 from shardbench.schema.engines import ENGINES
 from shardbench.schema.spec import TrialFiles
+from shardbench.worker import features, warm_imports
 from shardbench.worker.agent import launch_ranks
-from shardbench.worker.compat import features, warm_imports
-from shardbench.worker.describe import compile_kernels, describe
-from shardbench.worker.engines import import_engines
-from shardbench.worker.predict import predict
+from shardbench.worker.loop.describe import compile_kernels, describe
+from shardbench.worker.loop.engines import import_engines
+from shardbench.worker.loop.predict import predict
 from shardbench.worker.processes import die_with_parent, redirect_output
 from virtual_gpu import CannotPredict
-from virtual_gpu.torch_patches import adapt_torch
+from virtual_gpu.patches.torch_patches import adapt_torch
 
 JOBS: dict[str, Callable[[Path], None]] = {"describe": describe, "compile": compile_kernels, "predict": predict}
 JOBS["train"] = lambda folder: launch_ranks(folder, "fork")
 
 
 def serve(replies_fd: int, device: str, needs: list[str]) -> None:
-    """`needs` are engines, and "lora" if a job will have adapters."""
+    """Import the libraries and then serve jobs. `needs` lists engines, and "lora" if a job will have adapters."""
     engines = [name for name in needs if name != "lora"]
     with os.fdopen(replies_fd, "w", buffering=1) as replies:
 
@@ -77,7 +77,7 @@ def serve(replies_fd: int, device: str, needs: list[str]) -> None:
 
 
 def _readable_when_a_child_ends() -> int:
-    """Polling would take a core from CPU ranks, and be late."""
+    """A file descriptor that wakes `select` on SIGCHLD. Polling would take a core from CPU ranks, and be late."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -103,7 +103,7 @@ def _fork_obstacle(device: str) -> str | None:
 
 
 def _in_a_child(question: Callable[[], Any]) -> Any:
-    """The answer, or None. Even asking torch what it was built for would make later forks unsafe."""
+    """Call `question` in a forked child, or return None if it fails. Here, even a query of CUDA makes forks unsafe."""
     reading, writing = os.pipe()
     child = os.fork()
     if child == 0:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from probing import answer, empty, fact, timed
 
-from virtual_gpu import runtime
+from virtual_gpu.native import runtime
 
 CALLS = 10_000
 
@@ -132,10 +132,10 @@ def thrown_into():
 
 @fact
 def kernels_alone():
-    square, before = empty(8192, 8192), runtime.kernel_seconds()
+    square, before = empty(8192, 8192), runtime.mark("").kernels_s
     many()
     torch.mm(square, square)
-    return runtime.kernel_seconds() - before
+    return runtime.mark("").kernels_s - before
 
 
 answer()

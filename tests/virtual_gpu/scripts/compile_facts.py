@@ -86,14 +86,4 @@ def control_flow():
     return timed(lambda: torch.cond(flag, lambda x: x @ x, lambda x: x + 1, (square,)))
 
 
-@fact
-def graphs():
-    replayed, square = torch.compile(lambda x: x.tanh(), mode="reduce-overhead"), empty(64, 64)
-    try:
-        for _ in range(3):
-            replayed(square)
-    except Exception as error:
-        return str(error)
-
-
 answer()

@@ -12,9 +12,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from probing import answer, empty, fact, gpu, refused, timed
 
-from virtual_gpu import runtime
-from virtual_gpu.topology import Cluster
-from virtual_gpu.trace import Timeline
+from virtual_gpu.costs.topology import Cluster
+from virtual_gpu.native import runtime
+from virtual_gpu.simulate.simulator import simulate
+from virtual_gpu.simulate.step_times import step_times
+from virtual_gpu.simulate.trace import Part, write_trace
+from virtual_gpu.simulate.work_log import WorkLog
 
 extension, trace_path = ctypes.CDLL(sys.argv[1]), Path(sys.argv[2])
 
@@ -118,9 +121,9 @@ def event():
     square, done = empty(8192, 8192), torch.cuda.Event()
     square @ square
     done.record()
-    ahead = sum(runtime.event_moment(done)) > sum(runtime.now())
+    at_once = done.query()
     done.synchronize()
-    return ahead, runtime.event_moment(done) == runtime.now()
+    return not at_once, done.query()
 
 
 @fact
@@ -194,21 +197,23 @@ def extensions():
 
 @fact
 def timeline():
-    square, pinned, kept = empty(4096, 4096), torch.empty(2**20, pin_memory=True), Timeline()
+    square, pinned, marks = empty(4096, 4096), torch.empty(2**20, pin_memory=True), []
 
     def step():
-        kept.mark("forward")
+        marks.append(runtime.mark("forward"))
         square @ square
-        kept.mark("backward")
+        marks.append(runtime.mark("backward"))
         dist.all_reduce(square, async_op=True)
         pinned.cuda(non_blocking=True)
         square + square
 
-    without = timed(step)
-    kept.start()
-    beside = timed(step)
-    kept.save(trace_path)
-    return {"times": [without, beside], "trace": json.loads(trace_path.read_text())}
+    timed(step)
+    marks.append(runtime.mark("end"))
+    runtime.save_log(log_path := trace_path.with_suffix(".zip"))
+    (again,) = simulate([WorkLog.load(log_path)], gpu.model, runtime.library())
+    write_trace(trace_path, [Part(again, marks[2].number, marks[-1].number)])
+    times = [step_times(each) for each in (marks, again.marks(marks[0].number, marks[-1].number))]
+    return {"times": times, "trace": json.loads(trace_path.read_text())}
 
 
 @fact
@@ -219,7 +224,6 @@ def refusals():
         "cufft": refused(lambda: torch.fft.rfft(square)),
         "cusolver": refused(lambda: torch.linalg.qr(square)),
         "cudnn": refused(lambda: torch.nn.LSTM(8, 8).cuda()(square[:, :8])),
-        "CUDA graphs": refused(lambda: torch.cuda.CUDAGraph().capture_begin()),
     }
 
 

@@ -6,11 +6,12 @@ import traceback
 
 import torch
 
-from virtual_gpu import CannotPredict, runtime
-from virtual_gpu.cards import CARDS
-from virtual_gpu.cost_model import Cause
+from virtual_gpu import CannotPredict
+from virtual_gpu.costs.cards import CARDS
+from virtual_gpu.costs.cost_model import Cause
+from virtual_gpu.costs.topology import Cluster
 from virtual_gpu.gpu import VirtualGpu
-from virtual_gpu.topology import Cluster
+from virtual_gpu.native import runtime
 
 gpu = VirtualGpu(CARDS["h100-80gb"], Cluster(8, 8))
 _facts = []

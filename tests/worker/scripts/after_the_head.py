@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 
-from shardbench.worker.loss import SlicedHead, summed_loss
+from shardbench.worker.loop.loss import SlicedHead, summed_loss
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL |= {"num_key_value_heads": 2, "initializer_range": 0.5, "pad_token_id": 0}

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 
-from shardbench.worker.compat.virtual_engines import virtual_distinct_shardings
+from shardbench.worker.patches.virtual_engines import virtual_distinct_shardings
 
 asked, propagate = [], ShardingPropagator.propagate_op_sharding_non_cached
 

@@ -8,7 +8,7 @@ import time
 import torch
 
 from shardbench.worker.__main__ import main
-from shardbench.worker.loop import Training
+from shardbench.worker.loop.training import Training
 
 
 def fail(error):
@@ -30,18 +30,19 @@ run = Training.run
 
 def run_with_a_fault(training):
     phase, fault = FAULTS.get(training.settings.seed, (None, None))
-    enter = training.at.enter
+    recorder = training.recorder
+    enter = recorder.enter
 
     def entering(name):
         enter(name)
-        if (training.rank, training.at.step, name) == (1, 2, phase):
+        if (recorder.rank, recorder.step, name) == (1, 2, phase):
             fault()
-        if (training.rank, training.at.step, name, training.settings.seed) == (0, 2, "data", 8):
+        if (recorder.rank, recorder.step, name, training.settings.seed) == (0, 2, "data", 8):
             time.sleep(3600)
 
     if training.settings.seed == 8:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    training.at.enter = entering
+    recorder.enter = entering
     run(training)
 
 

@@ -16,14 +16,15 @@ from shardbench.schema.errors import BadInput, Unsupported
 from shardbench.schema.presets import PRESETS
 from shardbench.schema.settings import Settings
 from shardbench.schema.spec import Spec
-from shardbench.worker.compat import cpu_torch, toolkit
-from shardbench.worker.data.batches import Batches
+from shardbench.worker import adam_kernels
 from shardbench.worker.failures import is_device_oom
-from shardbench.worker.loss import summed_loss
-from shardbench.worker.models.blueprint import Blueprint
-from shardbench.worker.models.flops import flops_per_sample
-from shardbench.worker.monitors.cuda_memory import CudaMemoryMonitor, derive
-from shardbench.worker.monitors.live_tensors import LiveTensors
+from shardbench.worker.loop.data.batches import Batches
+from shardbench.worker.loop.loss import summed_loss
+from shardbench.worker.loop.models.blueprint import Blueprint
+from shardbench.worker.loop.models.flops import flops_per_sample
+from shardbench.worker.memory.live_tensors import LiveTensors
+from shardbench.worker.patches import torch_cpu
+from shardbench.worker.record.cuda_memory import CudaMemoryMonitor, derive
 
 folder = Path(sys.argv[1])
 (folder / "rows.json").write_text('[["hello there", "hi"], ["ab", "a much longer target"]]')
@@ -55,7 +56,7 @@ def presets():
 def flops(name):
     given = spec(name)
     model = built(given)
-    (inputs,) = Batches(given, model.task, 0).step(0).passes
+    (inputs,) = Batches(given, model.task, 0).step(0).micro_batches
     labels = inputs.pop("labels")
     with FlopCounterMode(display=False) as counter:
         summed_loss(model.module(**inputs).logits, labels).backward()
@@ -67,7 +68,7 @@ def loss_on_padded_text(name):
     given = spec(name, data="rows.json")
     model = built(given)
     data = Batches(given, model.task, 0).step(0)
-    (inputs,) = data.passes
+    (inputs,) = data.micro_batches
     labels = inputs.pop("labels")
     ours = summed_loss(model.module(**inputs).logits, labels).item() / data.loss_tokens
     total = count = 0
@@ -111,7 +112,7 @@ def saved_models():
         original.eval().save_pretrained(folder / name, max_shard_size="40KB")
         given = spec(name, folder / name, pretrained=True)
         model = built(given)
-        (inputs,) = Batches(given, model.task, 0).step(0).passes
+        (inputs,) = Batches(given, model.task, 0).step(0).micro_batches
         del inputs["labels"]
         gaps[name] = (model.module(**inputs).logits - original(**inputs).logits).abs().max().item()
     transformers.BertConfig(**shape).save_pretrained(folder / "bert")
@@ -122,7 +123,7 @@ def same_samples_however_divided():
     def step(**settings):
         given = spec("gpt2-tiny", **settings)
         ranks = [Batches(given, Blueprint(given).task, rank).step(3) for rank in range(given.settings.world_size)]
-        return torch.cat([one["input_ids"] for data in ranks for one in data.passes]).tolist()
+        return torch.cat([one["input_ids"] for data in ranks for one in data.micro_batches]).tolist()
 
     return [step(batch_size=4), step(batch_size=1, world_size=2, grad_accumulation=2), step(batch_size=4, seed=1)]
 
@@ -146,7 +147,7 @@ def live_bytes():
 def widened_matmul():
     a, b = torch.randn(8, 300).bfloat16(), torch.randn(300, 8).bfloat16()
     exact = torch.addmm(a[:, :8].double(), a.double(), b.double(), alpha=2)
-    cpu_torch.cpu_matmul_in_fp32()
+    torch_cpu.cpu_matmul_in_fp32()
     product = torch.addmm(a[:, :8], a, b, alpha=2)
     return [str(product.dtype), ((product - exact).abs() / exact.abs().max()).max().item()]
 
@@ -181,11 +182,11 @@ def stale_compile_lock():
     places = {"SHARDBENCH_CACHE": str(folder), "SHARDBENCH_SCRATCH": str(folder), "HOME": str(folder)}
     os.environ.update(places, TORCH_EXTENSIONS_DIR=str(folder / "extensions"))
     failing = mock.Mock(side_effect=RuntimeError("Error building\nadam.cu: error: no"))
-    with mock.patch.object(toolkit, "obstacle", return_value=None):
-        kept = toolkit.load_kernels("a", lambda: None) is None and stale.exists()
+    with mock.patch.object(adam_kernels, "obstacle", return_value=None):
+        kept = adam_kernels.load_kernels("a", lambda: None) is None and stale.exists()
         with contextlib.suppress(KeyboardInterrupt):
-            toolkit.load_kernels("a", mock.Mock(side_effect=KeyboardInterrupt))
-        reasons = [toolkit.load_kernels("a", failing) for _ in range(2)]
+            adam_kernels.load_kernels("a", mock.Mock(side_effect=KeyboardInterrupt))
+        reasons = [adam_kernels.load_kernels("a", failing) for _ in range(2)]
     return [kept, stale.exists(), reasons, failing.call_count]
 
 

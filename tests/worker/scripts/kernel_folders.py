@@ -9,7 +9,7 @@ from unittest import mock
 from colossalai.kernel.extensions.pybind.cpu_adam import CpuAdamX86Extension
 from torch.utils import cpp_extension
 
-from shardbench.worker.compat import toolkit
+from shardbench.worker import adam_kernels
 
 folder = Path(sys.argv[1])
 os.environ.update(HOME=str(folder), SHARDBENCH_CACHE=str(folder), TORCH_EXTENSIONS_DIR=str(folder / "extensions"))
@@ -18,13 +18,13 @@ cpp_extension.CUDA_HOME = str(folder)
 (folder / "bin").mkdir()
 (folder / "bin" / "nvcc").write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.4, V12.4.131'")
 (folder / "bin" / "nvcc").chmod(0o755)
-toolkit.obstacle = lambda: None
-toolkit._CPU_INFO = folder / "cpuinfo"
+adam_kernels.obstacle = lambda: None
+adam_kernels._CPU_INFO = folder / "cpuinfo"
 
 
 def built_in(load, flags, mhz):
-    toolkit._CPU_INFO.write_text(f"model name\t: Xeon\ncpu MHz\t\t: {mhz}\nflags\t\t: {flags}\n")
-    assert toolkit.load_kernels("a", load) is None
+    adam_kernels._CPU_INFO.write_text(f"model name\t: Xeon\ncpu MHz\t\t: {mhz}\nflags\t\t: {flags}\n")
+    assert adam_kernels.load_kernels("a", load) is None
     return compiler.call_args.kwargs.get("build_directory")
 
 

@@ -11,12 +11,12 @@ import transformers
 from shardbench.schema.errors import BadInput, Unsupported
 from shardbench.schema.settings import Settings
 from shardbench.schema.spec import Spec
-from shardbench.worker.data.batches import Batches
-from shardbench.worker.loss import summed_loss
-from shardbench.worker.models.blueprint import Blueprint
-from shardbench.worker.models.flops import flops_per_sample
-from shardbench.worker.monitors.live_tensors import LiveTensors
-from shardbench.worker.room import OverLimit
+from shardbench.worker.loop.data.batches import Batches
+from shardbench.worker.loop.loss import summed_loss
+from shardbench.worker.loop.lower_bounds import OverLimit
+from shardbench.worker.loop.models.blueprint import Blueprint
+from shardbench.worker.loop.models.flops import flops_per_sample
+from shardbench.worker.memory.live_tensors import LiveTensors
 
 folder = Path(sys.argv[1])
 SAVED = ("gemma3", "llava", "gpt_neox", "mixtral", "qwen2_moe", "qwen3_moe")
@@ -30,7 +30,7 @@ def spec(model, **settings):
 def first_pass(given):
     model = Blueprint(given)
     model.materialise(model.slots)
-    (inputs,) = Batches(given, model.task, 0).step(0).passes
+    (inputs,) = Batches(given, model.task, 0).step(0).micro_batches
     return model, inputs, inputs.pop("labels")
 
 
@@ -82,7 +82,7 @@ for name in SAVED:
     if not (folder / f"saved-{name}").exists():
         save(name)
 opt = Blueprint(spec("opt", dropout=0.2)).config
-with mock.patch("shardbench.worker.room._host_bytes", return_value=2**36):
+with mock.patch("shardbench.worker.loop.lower_bounds._host_bytes", return_value=2**36):
     refusals = {
         "quantized": refusal("llama", pretrained=True),
         "no blocks": refusal("gpt2-tiny", model_config={"n_layer": -1}),

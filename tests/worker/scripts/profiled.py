@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from shardbench.worker.monitors.memory_profile import MemoryProfiler
+from shardbench.worker.memory.profiler import MemoryProfiler
 
 DEVICE, WIDTH, CLASSES, STEPS = torch.device(sys.argv[1]), 64, 2048, 7
 

@@ -9,12 +9,21 @@ from pathlib import Path
 import torch
 
 from shardbench.schema.spec import Spec
-from shardbench.worker.compat.cpu_torch import cpu_matmul_in_fp32
-from shardbench.worker.data.batches import Batches
-from shardbench.worker.models.blueprint import Blueprint
+from shardbench.worker.loop.data.batches import Batches
+from shardbench.worker.loop.models.blueprint import Blueprint
+from shardbench.worker.patches.torch_cpu import cpu_matmul_in_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SCALE = 256.0
+
+
+def logits_of(model, inputs):
+    """Each row of a packed sample goes through the model by itself, with no mask and no positions."""
+    if "position_ids" not in inputs:
+        return model(**inputs).logits
+    samples = zip(inputs["input_ids"], inputs["position_ids"], strict=True)
+    rows = (row for tokens, places in samples for row in tokens.tensor_split((places == 0).nonzero()[1:, 0]))
+    return torch.cat([model(input_ids=row[None]).logits[0] for row in rows]).unflatten(0, inputs["input_ids"].shape)
 
 
 def train(spec):
@@ -22,17 +31,19 @@ def train(spec):
     blueprint = Blueprint(spec)
     blueprint.materialise(blueprint.slots)
     master = blueprint.module
-    working = copy.deepcopy(master).to(DTYPES[settings.precision])
+    working = copy.deepcopy(master).to(DTYPES[settings.working_type])
     pairs = [pair for pair in zip(master.parameters(), working.parameters(), strict=True) if pair[0].requires_grad]
     adam = torch.optim.AdamW(dict(pairs), settings.lr, eps=settings.adam_eps, weight_decay=settings.weight_decay)
     whole = replace(settings, world_size=1, grad_accumulation=1, batch_size=settings.samples_per_step)
-    whole = replace(whole, tensor_parallel=1, sequence_parallel=1)
+    whole = replace(
+        whole, tensor_parallel=1, sequence_parallel=1, pipeline_parallel=1, expert_parallel=1, microbatches=1
+    )
     batches = Batches(replace(spec, settings=whole), blueprint.task, rank=0)
     losses, norms = [], []
     for step in range(settings.total_steps):
-        (inputs,) = batches.step(step).passes
+        (inputs,) = batches.step(step).micro_batches
         labels = inputs.pop("labels")
-        loss = torch.nn.functional.cross_entropy(working(**inputs).logits.float().transpose(1, 2), labels)
+        loss = torch.nn.functional.cross_entropy(logits_of(working, inputs).float().transpose(1, 2), labels)
         (loss * SCALE).backward()
         for kept, used in pairs:
             kept.grad, used.grad = used.grad.float() / SCALE, None

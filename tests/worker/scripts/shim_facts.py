@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from virtual_gpu import runtime
-from virtual_gpu.cards import CARDS
-from virtual_gpu.cost_model import Cause
+from virtual_gpu.costs.cards import CARDS
+from virtual_gpu.costs.cost_model import Cause
+from virtual_gpu.costs.topology import Cluster
 from virtual_gpu.gpu import VirtualGpu
-from virtual_gpu.topology import Cluster
+from virtual_gpu.native import runtime
 
 gpu = VirtualGpu(replace(CARDS["a100-80gb"], outside_mib=0), Cluster())
 
@@ -66,7 +66,7 @@ with gpu:
         "resident_bytes": int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024,
         "known_so_far": runtime.unknown_call(),
     }
-answers["unknown"] = [ctypes.CDLL(None).cudaGraphLaunch(None, None), runtime.unknown_call()]
+answers["unknown"] = [ctypes.CDLL(None).cudaIpcGetEventHandle(None, None), runtime.unknown_call()]
 ctypes.CDLL("libnvidia-ml.so.1")
 answers["drivers"] = sorted(
     {

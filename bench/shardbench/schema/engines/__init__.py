@@ -12,7 +12,7 @@ from shardbench.schema.engines.pytorch import DdpOptions, Fsdp2Options, FsdpOpti
 class EngineEntry:
     options: type[EngineOptions]
     package: str  # the library that it comes from
-    implementation: str  # module:class under shardbench.worker.engines
+    implementation: str  # module:class under shardbench.worker.loop.engines
 
 
 ENGINES = {

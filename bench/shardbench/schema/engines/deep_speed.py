@@ -19,21 +19,31 @@ class DeepSpeedOptions(EngineOptions):
     splits: ClassVar[Splits] = {"sequence_parallel": CAUSAL_FAMILIES}
 
     stage: int = option(
-        3, "ZeRO's stage: 1 shards the optimizer, 2 the gradients too, 3 the parameters too.", ge=0, le=3
+        3, "The ZeRO stage. 1 shards the optimizer state, 2 also the gradients, and 3 also the parameters.", ge=0, le=3
     )
     reduce_bucket_size: int | Auto = option(
-        AUTO, "Elements reduced at once. `auto`: 5e8, or all of a smaller model.", ge=1
+        AUTO, "The number of elements reduced at once. `auto` is 5e8, or the whole model if that is less.", ge=1
     )
     allgather_bucket_size: int | Auto = option(
-        AUTO, "Elements all-gathered at once after a step. `auto`: likewise.", ge=2
+        AUTO,
+        "The number of elements all-gathered at once after a step. `auto` is 5e8, or the whole model if that is less.",
+        ge=2,
     )
-    contiguous_gradients: bool = option(True, "Copy gradients into one buffer as they are made.")
-    overlap_comm: bool | Auto = option(AUTO, "Reduce while the backward pass goes on. `auto`: at stage 3.")
-    stage3_prefetch_bucket_size: int = option(50_000_000, "Elements all-gathered ahead of their use.", ge=0)
-    stage3_param_persistence_threshold: int = option(100_000, "Parameters this small stay gathered.", ge=0)
-    stage3_max_live_parameters: int = option(10**9, "The most elements that are kept gathered.", ge=0)
-    stage3_max_reuse_distance: int = option(10**9, "Keep a parameter that is needed again within this many.", ge=0)
-    pin_memory: bool = option(True, "Pin what `offload` keeps on the host.")
+    contiguous_gradients: bool = option(True, "Copy gradients into one contiguous buffer as they are computed.")
+    overlap_comm: bool | Auto = option(
+        AUTO, "Overlap gradient reduction with the backward pass. `auto` is on at stage 3."
+    )
+    stage3_prefetch_bucket_size: int = option(
+        50_000_000, "The number of elements that are all-gathered ahead of their use.", ge=0
+    )
+    stage3_param_persistence_threshold: int = option(
+        100_000, "Parameters with at most this many elements stay gathered.", ge=0
+    )
+    stage3_max_live_parameters: int = option(10**9, "The most parameter elements that stay gathered at once.", ge=0)
+    stage3_max_reuse_distance: int = option(
+        10**9, "Keep a parameter gathered if it is needed again within this many elements.", ge=0
+    )
+    pin_memory: bool = option(True, "Pin the host memory that `offload` uses.")
 
     def shards(self, settings: CommonSettings) -> float:
         whole = (1, 0.25, 0.25, 0)[self.stage]
@@ -62,7 +72,7 @@ class DeepSpeedOptions(EngineOptions):
         )
 
     def as_config(self, settings: CommonSettings) -> dict[str, Any]:
-        """DeepSpeed's own JSON."""
+        """These options and the case's settings, as DeepSpeed's JSON config."""
         zero = asdict(self)
         host = {"device": "cpu", "pin_memory": zero.pop("pin_memory") and settings.device != "cpu"}
         zero |= {"offload_optimizer": host} if settings.offload != "none" else {}

@@ -13,24 +13,29 @@ from shardbench.schema.facts import Stack
 from shardbench.schema.layout import Layout
 from shardbench.schema.model_facts import ModelFacts
 
+_DEEPSEEK = ("deepseek_v2", "deepseek_v3")
+
 
 @dataclass(frozen=True)
 class FsdpOptions(EngineOptions):
     # fmt: off
     sharding_strategy: Literal["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2"] = (
-        option("FULL_SHARD", "What is sharded, and for how long gathered parameters are kept.")
+        option("FULL_SHARD", "What is sharded, and how long parameters stay gathered.")
     )
-    shard_group_size: int | Auto = option(AUTO, "Ranks that share one copy under a hybrid strategy. `auto`: a node's.",
+    shard_group_size: int | Auto = option(AUTO,
+        "Under a hybrid strategy, the number of ranks that shard one copy of the model. `auto` is one node's ranks.",
         ge=1)
     use_orig_params: bool | Auto = option(AUTO,
-        "Show the optimizer the original parameters. `auto`: on where it works.")
+        "Expose the original parameters to the optimizer. `auto` is on wherever that works.")
     backward_prefetch: Literal["BACKWARD_PRE", "BACKWARD_POST", "none"] = option("BACKWARD_PRE",
         "When the next unit is all-gathered in the backward pass.")
     forward_prefetch: bool = option(False, "All-gather the next unit before this one's forward pass.")
-    limit_all_gathers: bool = option(True, "The rate limiter, which holds the host back to bound all-gathers.")
+    limit_all_gathers: bool = option(True,
+        "Use FSDP's rate limiter, which blocks the host to limit the all-gathers in flight.")
     cpu_offload: bool | Auto = placement_option(AUTO,
-        "Keep parameters, gradients and Adam on the host. `auto`: `offload=all`.")
-    no_sync: bool = option(False, "Accumulate whole gradients locally, and reduce only in a step's last pass.")
+        "Keep parameters, gradients and Adam's state on the host. `auto` is on with `offload=all`.")
+    no_sync: bool = option(False,
+        "Accumulate unsharded gradients locally, and reduce them only in a step's last micro-batch.")
     # fmt: on
 
     @property
@@ -56,6 +61,15 @@ class FsdpOptions(EngineOptions):
             ),
             use_orig_params=chosen(self.use_orig_params, False if offload and settings.device == "cpu" else AUTO),
         )
+
+    @property
+    def keeps_weights_gathered(self) -> bool:
+        return self.sharding_strategy not in ("FULL_SHARD", "HYBRID_SHARD")
+
+    def faster_communication(self, settings: CommonSettings) -> str | None:
+        if self.sharding_strategy != "FULL_SHARD":
+            return None
+        return f"fsdp.sharding_strategy={'HYBRID_SHARD' if settings.layout.nodes > 1 else 'SHARD_GRAD_OP'}"
 
     def for_worker(self, model: ModelFacts, stack: Stack) -> FsdpOptions:
         return replace(self, use_orig_params=chosen(self.use_orig_params, "use_orig_params" in stack.features))
@@ -91,29 +105,56 @@ class Fsdp2Options(EngineOptions):
     splits: ClassVar[Splits] = {
         "tensor_parallel": ("llama", "gpt2", "t5", "mistral", "qwen2", "qwen3"),
         "sequence_parallel": CAUSAL_FAMILIES,
+        "pipeline_parallel": (*CAUSAL_FAMILIES, *_DEEPSEEK),
+        "expert_parallel": ("mixtral", "qwen3_moe", *_DEEPSEEK),
     }
+    schedules: ClassVar[tuple[str, ...]] = ("1f1b", "gpipe", "interleaved", "zero-bubble")
+    fp8_recipes: ClassVar[tuple[str, ...]] = ("tensorwise", "rowwise")
 
-    reshard_after_forward: bool = option(True, "Free a block's gathered parameters between forward and backward.")
-    shard_group_size: int | Auto = option(
-        AUTO, "Ranks that share one copy; the groups are replicas. `auto`: all.", ge=1
+    reshard_after_forward: bool | Auto = option(
+        AUTO,
+        "Free a block's gathered parameters between the forward and backward passes. "
+        "`auto` is on except in a pipeline.",
     )
-    no_sync: bool = option(False, "Accumulate whole gradients locally, and reduce only in a step's last pass.")
+    shard_group_size: int | Auto = option(
+        AUTO,
+        "The number of ranks that shard one copy of the model. The groups are replicas. `auto` is all the ranks.",
+        ge=1,
+    )
+    no_sync: bool = option(
+        False, "Accumulate unsharded gradients locally, and reduce them only in a step's last micro-batch."
+    )
     rotate_method: Literal["allgather", "alltoall"] = option(
-        "allgather", "Under `sequence_parallel`, whether keys and values are gathered whole, or passed round a ring."
+        "allgather", "With `sequence_parallel`, whether keys and values are all-gathered or passed around a ring."
     )
 
     def shards(self, settings: CommonSettings) -> float:
-        return resolved(self.shard_group_size) * settings.layout.tensor
+        return resolved(self.shard_group_size) * settings.layout.tensor * settings.layout.pipeline
 
     def length_multiple(self, layout: Layout) -> int:
-        """To even out causal attention, a rank takes one piece from each end of the sequence."""
+        """Each rank takes a piece from both ends of the sequence, which balances causal attention."""
         return layout.sequence * math.lcm(min(2, layout.sequence), layout.tensor)
 
     def shards_frozen(self, settings: CommonSettings) -> bool:
         return True
 
+    def needs(self, settings: CommonSettings) -> list[str]:
+        wanted = {"torchao": settings.precision == "fp8", "expert parallelism": settings.expert_parallel > 1}
+        return [feature for feature in wanted if wanted[feature]]
+
+    @property
+    def keeps_weights_gathered(self) -> bool:
+        return not self.reshard_after_forward
+
+    def faster_communication(self, settings: CommonSettings) -> str | None:
+        return "fsdp2.reshard_after_forward=false" if self.reshard_after_forward else None
+
     def for_case(self, settings: CommonSettings) -> Fsdp2Options:
-        return replace(self, shard_group_size=chosen(self.shard_group_size, settings.layout.peers))
+        return replace(
+            self,
+            shard_group_size=chosen(self.shard_group_size, settings.layout.peers),
+            reshard_after_forward=chosen(self.reshard_after_forward, settings.pipeline_parallel == 1),
+        )
 
     def refusal(self, settings: CommonSettings) -> str | None:
         if other := {"adamw-8bit": "fsdp", "adafactor": "torch-zero"}.get(settings.optimizer):
@@ -121,10 +162,20 @@ class Fsdp2Options(EngineOptions):
         if settings.offload == "optimizer":
             return "FSDP2 offloads the optimizer only together with the parameters: use offload=all"
         if (peers := settings.layout.peers) % resolved(self.shard_group_size):
-            ranks = f"world_size={peers}" if settings.layout.tensor == 1 else f"the {peers} ranks with the same weights"
+            ranks = (
+                f"world_size={peers}" if peers == settings.world_size else f"the {peers} ranks with the same weights"
+            )
             return f"fsdp2.shard_group_size={self.shard_group_size} does not divide {ranks}"
         if settings.layout.tensor > 1 and (settings.quantization, settings.lora.modules_to_save) != ("none", "none"):
             return "torch's tensor parallelism cannot split 4-bit layers, or lora.modules_to_save"
+        if settings.precision == "fp16" and settings.layout.pipeline * settings.layout.expert > 1:
+            return "torch's loss scaler cannot span pipeline stages or split experts: use precision=bf16"
+        if resolved(self.shard_group_size) % settings.layout.expert:
+            return f"expert_parallel={settings.layout.expert} does not divide fsdp2.shard_group_size"
+        if settings.pipeline_schedule == "zero-bubble" and settings.compile:
+            return "torch's zero-bubble schedule splits the backward pass, which a compiled block cannot do"
+        if settings.pipeline_schedule == "zero-bubble" and self.reshard_after_forward:
+            return "torch's zero-bubble schedule loses resharded weights' gradients: use reshard_after_forward=false"
         if settings.layout.sequence > 1 and settings.compile:
             return "torch's context parallelism swaps the attention function in every pass, which cannot be compiled"
         if (
@@ -139,7 +190,7 @@ class Fsdp2Options(EngineOptions):
 @dataclass(frozen=True)
 class DdpOptions(EngineOptions):
     bucket_cap_mb: int = option(25, "The size of a gradient bucket, in MiB.", ge=1)
-    gradient_as_bucket_view: bool = option(True, "Keep gradients in the buckets, and not a second time.")
+    gradient_as_bucket_view: bool = option(True, "Make gradients views into the buckets, which avoids a second copy.")
 
     def shards(self, settings: CommonSettings) -> float:
         return 1

@@ -59,7 +59,7 @@ def train(rank=None):
         optimizer.zero_grad()
         if "leaks" in habits:
             history.append(loss)  # leaks
-        if "saves" in habits:
+        if "saves" in habits and step == 0:
             torch.save(model.state_dict(), "checkpoint.pt")
             assert torch.load("checkpoint.pt", weights_only=True).keys() == model.state_dict().keys()
             Path("older.pt").unlink(missing_ok=True)

@@ -1,0 +1,204 @@
+# What each source's training code does that its rows do not say. It was read from that code, and never from the results.
+#
+# settings: apply to all of the source's rows. A row's own cells override them. "{column}" is that cell of the row.
+# rules:    further settings for the rows whose cells contain the given texts, or the reason to leave them out.
+# shaped_the_cost_model: its rows were looked at while the cost model was written, so our errors on them may flatter.
+# script:   how `validate --published --scripts` gets the source's own code. `prepare` runs once in its checkout.
+# causes:   why some rows are far off, for docs/accuracy.md.
+
+fms-acceleration:
+  repository: foundation-model-stack/fms-acceleration
+  what_ran: "`Trainer` with FSDP in pure bf16: full, LoRA and QLoRA"
+  shaped_the_cost_model: true
+  settings: {max_grad_norm: 1, checkpoint_impl: transformers, quirks.shift_logits: true, lora.lora_dropout: 0.1}
+  rules:
+    # peft's k-bit preparation casts all that is not quantized to fp32, and TRL casts the embeddings and head back.
+    - {where: {engine: single, quantization: nf4}, settings: {quirks.fp32_norms: true}}
+
+torchtitan:
+  repository: pytorch/torchtitan
+  what_ran: Its Llama, Qwen and DeepSeek under FSDP2, some with tensor, context, pipeline or expert parallelism
+  shaped_the_cost_model: true
+  settings: &torchtitan {max_grad_norm: 1, cudnn_attention: false, alloc_conf: "expandable_segments:True"}
+  rules: &torchtitan_rules
+    - {where: {notes: compiles model and loss}, settings: {quirks.compile_loss: true}}
+    - {where: {gpus: 512}, left_out: &too_long "recording a pipeline of 405B or 671B parameters takes too long for this table"}
+  script:
+    commit: 5940ddeb532c60928314aa1a19b54e043eec2a44
+    paths: [torchtitan, train.py, train_configs]
+    env: cai-cu128
+    prepare: |
+      "$UV" pip install --target packages datasets==3.6.0 tiktoken==0.9.0 blobfile==3.0.0 tensorboard==2.19.0
+      "$UV" pip install --target packages --no-deps torchdata==0.11.0
+      # The model's vocabulary is its tokenizer's, so this made-up one has the size of Llama 3's.
+      python -c "
+      import base64
+      for rank in range(128000):
+          print(base64.b64encode(rank.to_bytes(1 if rank < 256 else 3, 'big')).decode(), rank)" > tokenizer.model
+      mkdir -p tests/assets/c4_test
+      python -c "print(('{\"text\": \"' + 'made-up text ' * 200 + '\"}\n') * 2000)" > tests/assets/c4_test/data.json
+    commands:
+      TT01: &titan_8b >-
+        torchrun --nproc-per-node {gpus} train.py --job.config_file train_configs/llama3_8b.toml
+        --model.tokenizer_path tokenizer.model --training.dataset c4_test --training.batch_size {batch_per_gpu}
+      TT09: *titan_8b
+      TT02: &titan_8b_compiled >-
+        torchrun --nproc-per-node {gpus} train.py --job.config_file train_configs/llama3_8b.toml
+        --model.tokenizer_path tokenizer.model --training.dataset c4_test --training.batch_size {batch_per_gpu}
+        --training.compile
+      TT10: *titan_8b_compiled
+
+llm-foundry:
+  repository: mosaicml/llm-foundry
+  what_ran: MPT under Composer's FSDP
+  shaped_the_cost_model: true
+  # Its fused loss works on the 16-bit logits, and its torch was older than 2.1. Its blocks keep no causal mask, and nor
+  # do GPT-2's in transformers 5.
+  settings: {max_grad_norm: 1, quirks.fp16_loss: true, reduce_dtype: fp32, quirks.recompute_all: true, env: nightly}
+
+fms-fsdp:
+  repository: foundation-model-stack/fms-fsdp
+  what_ran: IBM's Llama under FSDP, on 96 and 128 GPUs
+  shaped_the_cost_model: true
+  settings: {max_grad_norm: 1, quirks.fp16_loss: true}
+  script:
+    commit: 5e522b4c4f8a5f080717e714fee7622414dd6b63
+    paths: [fms_fsdp, main_training.py]
+    env: cai-latest
+    prepare: |
+      "$UV" pip install --target packages --no-deps ibm-fms==0.0.4 fire==0.7.0 termcolor==2.5.0 pyarrow==20.0.0
+    commands:
+      FF01: &fms_7b >-
+        torchrun --nproc-per-node {gpus} main_training.py --model_variant 7b --use_dummy_dataset True
+        --low_cpu_fsdp True --ckpt_load_path none --ckpt_save_path checkpoints
+      FF05: *fms_7b
+
+fsdp_qlora:
+  repository: AnswerDotAI/fsdp_qlora
+  what_ran: LoRA and QLoRA, mostly on two consumer GPUs
+  shaped_the_cost_model: true
+  settings:
+    {quirks.shift_logits: true, quirks.hold_output: true, lora.lora_dropout: 0.1, fsdp.use_orig_params: false,
+     checkpoint_impl: torch}
+
+ColossalAI-Pytorch-lightning:
+  repository: hpcaitech/ColossalAI-Pytorch-lightning
+  what_ran: GPT-2 under DDP, DeepSpeed and Gemini, in 2022
+  shaped_the_cost_model: true
+  # Its loss is in 16 bits under DDP too, where autocast leaves the log-softmax so.
+  settings:
+    {dropout: 0.1, checkpoint_impl: transformers, env: cai, quirks.attention_mask: true, quirks.fp16_loss: true,
+     ddp.gradient_as_bucket_view: false}
+  rules:
+    - {where: {engine: deepspeed}, settings: {env: nightly}}
+    - {where: {engine: ddp}, settings: {quirks.keep_gradients: true}}
+
+the 2023 study:
+  repository: cirquit/fsdp-profiling
+  what_ran: GPT-2 and T5 under FSDP and Gemini, on two A100s
+  shaped_the_cost_model: true
+
+ColossalAI:
+  repository: hpcaitech/ColossalAI
+  what_ran: Its Llama, ColossalChat and GPT benchmarks, under Gemini, ZeRO-2 and pipelines
+  # Its Llama benchmark cuts a pipeline's batch into single samples.
+  settings: {checkpoint_impl: transformers, microbatches: "{batch_per_gpu}"}
+  rules:
+    - {where: {notes: holds each step's output}, settings: {quirks.hold_output: true, quirks.shift_logits: true}}
+    - {where: {source: ColossalChat}, settings: {max_grad_norm: 1, quirks.shift_logits: true}}
+    - {where: {source: language/gpt}, settings: {dropout: 0.1, env: cai, quirks.attention_mask: true, quirks.fp16_loss: true}}
+  script:
+    commit: 4f9953be335ef371b3848719ddafe596c01ecd37
+    paths: [examples/language]
+    folder: examples/language/llama
+    env: cai-cu128
+    # Its -x asks for flash-attn, which has no wheel on PyPI. torch has the same kernel, FlashAttention-2, built in.
+    prepare: |
+      mkdir -p packages/flash_attn
+      echo "index_first_axis = pad_input = None" > packages/flash_attn/bert_padding.py
+      cat > packages/flash_attn/__init__.py <<END
+      from torch.nn.attention import SDPBackend, sdpa_kernel
+      from torch.nn.functional import scaled_dot_product_attention
+
+      flash_attn_varlen_kvpacked_func = None
+
+      def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False):
+          heads_first = [each.transpose(1, 2) for each in (q, k, v)]
+          with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+              return scaled_dot_product_attention(*heads_first, None, dropout_p, causal, scale=softmax_scale).transpose(1, 2)
+      END
+    commands:
+      CA03: torchrun --nproc-per-node 8 benchmark.py -c 7b -p 3d --zero 2 -g -x -b 48
+      CA05: torchrun --nnodes 2 --nproc-per-node 8 benchmark.py -c 70b -p 3d --zero 1 --tp 2 --pp 4 -g -x -b 128
+
+OPT-Benchmark:
+  repository: hpcaitech/OPT-Benchmark
+  what_ran: OPT under ZeRO-3 with offload and under early Gemini, in 2022
+  settings: {dropout: 0.1, checkpoint_impl: transformers, quirks.attention_mask: true, quirks.fp16_loss: true}
+
+SimuMax:
+  repository: MooreThreads/SimuMax
+  what_ran: Megatron on 8 B200s. We have no Megatron engine
+
+ao:
+  repository: pytorch/ao
+  what_ran: torchtitan's Llama 3 8B in bf16 and fp8
+  settings: *torchtitan
+  rules: *torchtitan_rules
+
+Automodel:
+  repository: NVIDIA-NeMo/Automodel
+  what_ran: LoRA, experts and pipelines, on NVIDIA's own kernels
+  rules:
+    - {where: {model: 671b}, left_out: *too_long}
+
+torchtune:
+  repository: pytorch/torchtune
+  what_ran: Fine-tuning its own Llama on one GPU
+  rules:
+    - {where: {compile: "yes"}, settings: {quirks.compile_loss: true}}
+    - {where: {notes: activations offloaded}, left_out: "it offloads activations, which our loop does not"}
+
+peft:
+  repository: huggingface/peft
+  what_ran: Fine-tuning with batches of varying length, and generation
+
+litgpt:
+  repository: Lightning-AI/litgpt
+  what_ran: Fine-tuning its own Llama in pure bf16
+
+modded-nanogpt:
+  repository: KellerJordan/modded-nanogpt
+  what_ran: Small compiled GPTs with Muon
+  script:
+    commit: f411b3d346aa52d3504324ca93c230fd84c6c07f
+    paths: [records/track_3_optimization/train_gpt_simple.py]
+    env: nightly
+    prepare: |
+      mkdir -p data/fineweb10B
+      python -c "
+      import numpy
+      header, tokens = numpy.zeros(256, 'int32'), numpy.random.default_rng(0).integers(50257, size=2**24, dtype='uint16')
+      header[:3] = 20240520, 1, len(tokens)
+      for part in ('train', 'val'):
+          open(f'data/fineweb10B/fineweb_{part}_000000.bin', 'wb').write(header.tobytes() + tokens.tobytes())"
+    commands:
+      MN03: &simple torchrun --nproc-per-node {gpus} records/track_3_optimization/train_gpt_simple.py
+      MN04: *simple
+      MN05: *simple
+
+nanochat:
+  repository: karpathy/nanochat
+  what_ran: Compiled GPTs with Muon and FlashAttention 3
+
+trl:
+  repository: huggingface/trl
+  what_ran: Qwen3-30B-A3B with transformers' expert parallelism
+
+transformers:
+  repository: huggingface/transformers
+  what_ran: Qwen3-30B-A3B with expert parallelism and FSDP2
+
+selfcheck:
+  what_ran: The cases of `selfcheck`
+  settings: {checkpoint_impl: torch}

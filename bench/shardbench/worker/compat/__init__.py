@@ -1,1 +1,0 @@
-"""Feature tests, and every patch to a third-party library."""

@@ -1,0 +1,1 @@
+"""Our own training loop, with its models, data and engines."""

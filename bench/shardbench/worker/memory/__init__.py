@@ -1,0 +1,1 @@
+"""The memory profiler: which module and line hold the peak, and which variable leaks."""

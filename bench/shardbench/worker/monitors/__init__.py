@@ -1,1 +1,0 @@
-"""Monitors read counters, all outside the timed region."""

@@ -1,0 +1,1 @@
+"""Every patch to a third-party library, in files named after the library."""

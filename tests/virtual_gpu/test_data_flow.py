@@ -1,0 +1,66 @@
+"""Which reads of an uncomputed value decide a branch or a shape. Each snippet marks the read and the deciding line."""
+
+import pytest
+
+from virtual_gpu.capture.data_flow import WHOLE, follow_read, follow_result
+
+DECIDES = [
+    "if change.abs().mean().item() < 1e-4: break  # read, decides",
+    "if loss == 0: continue  # read, decides",
+    "if torch.isnan(loss) or loss > 100: continue  # read, decides",
+    "error = float(x.norm())  # read\nwhile error > tolerance: x = step(x)  # decides",
+    "n = int(keep.sum())  # read\nsize = max(n, 1) * 2\ny = x[:size]  # decides",
+    "for _ in range(depth.item()): x = layer(x)  # read, decides",
+    "y = x[:count]  # read, decides",
+    "a, b = 1, loss.item()  # read\nif b < 1: done = True\nif done: break  # decides",
+    "def f(self):\n  self.last = loss.item()  # read\ndef g(self):\n  if self.last < 1: return  # decides",
+    "def stop(value):\n  if value < 1: sys.exit()  # decides\nstop(loss.item())  # read",
+    "gates = scores.tolist()  # download\nfor gate in gates:\n  if gate > 0.5: x = layer(x)  # decides",
+    "stats = {'kl': kl.item()}  # read\nif stats['kl'] > 0.1: break  # decides",
+    "kls.append(kl.item())  # read\nif np.mean(kls) > 0.1: break  # decides",
+    "meter.update(loss.item())  # read\nif meter.avg < 1: break  # decides",
+    "k = int(keep.sum())  # read\ny = torch.topk(x, k=k)  # decides",
+    "scores = x.tolist()  # download\nrows = [i for i, s in enumerate(scores) if s > 0]  # decides",
+    "if gate.item() > 0: y = F.log_softmax(x)  # read, decides",
+]
+ONLY_LOGS = [
+    "stats = {'loss': loss.item(), 'step': step}  # read\nif stats['step'] % 10 == 0: save()",
+    "losses.append(loss.item())  # read\nif losses and len(losses) % 10 == 0: save(np.mean(losses))",
+    "n = norm.item()  # read\nif n > 1:\n  for p in model.parameters(): p.grad.mul_(1 / n)",
+    "print(f'loss {loss.item():.3f}')  # read",
+    "print(f'loss {loss:.3f}')  # read",
+    "if step % 10 == 0: wandb.log({'loss': loss.item()})  # read",
+    "value = loss.item()  # read\nif not math.isfinite(value): sys.exit(1)",
+    "value = loss.item()  # read\nif value != value or value == float('inf'): continue",
+    "if step % 10 == 0 and torch.isnan(grads).any(): break  # read",
+    "bad = not torch.isfinite(grads).all()\nif bad: continue  # read",
+    "total += loss.item()  # read\nif step % 10 == 0:\n  save(total / 10)\n  total = 0",
+    "value = loss.item()  # read\nif value < best:\n  best = value\n  logger.info('best %f', best)",
+    "value = loss.item()  # read\nprint(math.exp(value) if value < 20 else float('inf'))",
+    "assert loss.item() < 100  # read",
+    "last = loss.item()  # read\nif last is not None: save(last)",
+    "def f():\n  n = loss.item()  # read\ndef g(n):\n  if n: work()",
+    "scores = logits.cpu().numpy()  # download\nfor row in range(scores.shape[0]): keep(scores[row])",
+]
+
+
+def line_of(word, source):
+    return next((n for n, text in enumerate(source.split("\n"), 1) if word in text.partition("#")[2]), None)
+
+
+@pytest.mark.parametrize("source", DECIDES + ONLY_LOGS)
+def test_the_deciding_line_is_found(tmp_path, source):
+    (file := tmp_path / "train.py").write_text(source)
+    download = line_of("download", source)
+    flow = follow_read(str(file), download or line_of("read", source), is_a_download=bool(download))
+    assert flow.deciding_line == line_of("decides", source)
+
+
+def test_a_returned_value_is_followed_into_the_caller_and_its_neighbours_are_not(tmp_path):
+    (file := tmp_path / "train.py").write_text(
+        "def step():\n  return loss.item(), 8\nloss, rows = step()\n"
+        "if rows: work()\nif loss < 1: work()\nif step(): work()"
+    )
+    assert follow_read(str(file), 2, False) == (None, {0})
+    assert follow_result(str(file), 3, "step", frozenset([0])).deciding_line == 5
+    assert follow_result(str(file), 6, "step", frozenset([WHOLE])).deciding_line == 6

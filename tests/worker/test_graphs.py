@@ -1,0 +1,27 @@
+"""A script's CUDA graphs are captured, and their replays take none of the host's time."""
+
+import pytest
+
+from support.commands import findings, predict
+
+pytestmark = pytest.mark.all
+
+
+def test_each_kind_of_graph_saves_the_launches_and_none_of_the_work(real_python, tmp_path):
+    kinds = "eager", "callables", "compiled", "whole"
+    commands = {f"python graphed.py {kind}": {} for kind in kinds} | {"python reduce_overhead.py --fixed": {}}
+    *cases, padded = predict(real_python, tmp_path, commands).cases()
+    seen = [
+        (case["status"], case["tokens_per_step"], case["coverage"]["reached_end"], findings(case)) for case in cases
+    ]
+    assert seen == [("ok", 64, True, {})] * 4
+    eager, callables, compiled, whole = (case["step_time_s"] for case in cases)
+    assert whole < callables < eager / 1.5 and compiled < eager / 1.5
+    assert whole > 3 * 20 * 2 * 64 * 256 * 256 / 19.5e12  # the matmuls at the GPU's peak
+    assert (padded["status"], padded["coverage"]["reached_end"]) == ("ok", True)
+
+
+def test_a_missing_package_that_needs_a_gpu_to_build_is_named(real_python, tmp_path):
+    (tmp_path / "needs.py").write_text("from flash_attn import flash_attn_func")
+    (case,) = predict(real_python, tmp_path, {"python needs.py": {}}).cases()
+    assert case["status"] == "unsupported" and "needs flash-attn" in case["reason"] and "sdpa" in case["reason"]
