@@ -127,7 +127,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "runs" / "accuracy", help="a run folder to make or resume")
     out = parser.parse_args().out
-    subprocess.run([ROOT / "run_benchmark.sh", "validate", "--published", "--scripts", "--out", out], check=False)
+    if subprocess.call([ROOT / "run_benchmark.sh", "validate", "--published", "--scripts", "--out", out]):
+        raise SystemExit("Not every run could be predicted, so nothing was rewritten. Run this again to resume.")
     board = read_json(out / "scoreboard.json")
     rows = TypeAdapter(list[Row]).validate_python(board["rows"])
     write_checked_runs(rows)

@@ -23,7 +23,7 @@ def test_bad_input_raises_our_own_error(tmp_path):
         shardbench.run(settings={"stpes": 1})
     with pytest.raises(shardbench.BadInput, match="not a run folder"):
         shardbench.load(tmp_path)
-    with pytest.raises(shardbench.BadInput, match="no command, config file"):
+    with pytest.raises(shardbench.BadInput, match="not a command, a config file"):
         shardbench.run("lr=1/typo.conf")
 
 

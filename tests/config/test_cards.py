@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from shardbench.accuracy.row_settings import Cells, settings_of
+from shardbench.accuracy.sources import Source
 from shardbench.accuracy.study_2023 import study_runs
 from shardbench.config import cards, resolve
 from shardbench.schema.errors import BadInput
@@ -102,6 +103,6 @@ def test_a_virtual_case_takes_the_exported_alloc_conf_unless_it_has_its_own(load
 
 def test_real_runs_are_predicted_with_their_own_alloc_conf_whatever_is_exported(tmp_path):
     row = Cells(model="gpt2", card="l4", gpus="2", engine="fsdp", batch_per_gpu="2", seq_len="64")
-    asked = [settings_of(row, tmp_path), *(run.settings for run in study_runs([]))]
+    asked = [settings_of(row, tmp_path, Source()), *(run.settings for run in study_runs([]))]
     exported = replace(LAPTOP, alloc_conf="max_split_size_mb:64")
     assert resolve.for_machine(asked, exported) == resolve.for_machine(asked, LAPTOP)

@@ -150,6 +150,7 @@ def test_a_nodes_step_takes_the_whole_node_and_not_one_tasks_share(tmp_path):
         ("Nodes=a CPU_IDs=0 Mem=0 GRES=gpu:8(IDX:0-7)", ["--gres=gpu:8"]),
         ("Nodes=a CPU_IDs=0-15 Mem=0 GRES=gpu:a100_80gb:4(IDX:0-3),shard:0", ["--gres=gpu:4"]),
         ("Nodes=a CPU_IDs=0 Mem=0 GRES=", []),
+        ("Nodes=a CPU_IDs=0 Mem=0 GRES=gpu(IDX:0-3,6)", ["--gres=gpu:5"]),  # other releases print no count
     ],
 )
 def test_a_nodes_step_asks_for_every_gpu_that_the_job_holds_there(tmp_path, details, flags):

@@ -20,8 +20,20 @@ WORDS = {
 }
 
 
-def test_each_librarys_words_are_an_oom(real_python):
-    code = "import json, sys; from shardbench.worker.failures import classify; "
-    code += "print(json.dumps({words: classify(RuntimeError(words)).get('out_of_memory') for words in sys.argv[1:]}))"
+CLASSIFY = """
+import json, sys
+from shardbench.worker.failures import classify
+
+def memory_of(words):
+    wrapped = RuntimeError("Stage 1 failed to run forward")
+    wrapped.__cause__ = RuntimeError(words)
+    return [classify(error).get("out_of_memory") for error in (wrapped.__cause__, wrapped)]
+
+print(json.dumps({words: memory_of(words) for words in sys.argv[1:]}))
+"""
+
+
+def test_each_librarys_words_are_an_oom_even_inside_another_error(real_python):
     variables = os.environ | {"PYTHONPATH": str(ROOT / "bench")}
-    assert json.loads(subprocess.check_output([real_python, "-c", code, *WORDS], env=variables)) == WORDS
+    found = json.loads(subprocess.check_output([real_python, "-c", CLASSIFY, *WORDS], env=variables))
+    assert found == {words: [memory, memory] for words, memory in WORDS.items()}

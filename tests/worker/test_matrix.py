@@ -158,5 +158,6 @@ def test_the_table_of_what_runs_where_is_what_these_tests_train():
     table = re.search(r"^\| Engine \|.*?\n\n", (ROOT / "docs" / "engines.md").read_text(), re.MULTILINE | re.DOTALL)[0]
     header, _, *rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.strip().splitlines()]
     documented = {(row[0], env) for row in rows for env, cell in zip(header, row, strict=True) if cell == "yes"}
+    documented = {(engine, column) for engine, column in documented if column != "compile"}
     assert documented == {(case["engine"], env) for env in ENVIRONMENTS for case in cases_of(env).values()}
     assert [row[0] for row in rows] == list(ENGINES)

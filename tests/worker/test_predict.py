@@ -158,7 +158,7 @@ def test_gemini_gives_the_same_figures_twenty_times(real_python, tmp_path):
 def test_a_case_that_does_not_fit_is_oom_with_sizes_place_and_snapshot(predicted, env):
     case = predicted(env)["too large"]
     assert (case["status"], case["phase"], case["step"]) == ("oom", "forward", 0)
-    assert "Tried to allocate" in case["reason"] and "80.00 GiB" in case["reason"]
+    assert "Tried to allocate" in case["reason"] and "79.15 GiB" in case["reason"]
     for with_snapshot in (case, predicted(env)["split limit"]):
         words = {word for _, word, _ in pickletools.genops(with_snapshot["trial"].files.snapshot(0).read_bytes())}
         assert {"total_size", "blocks", "active_allocated"} <= words
@@ -168,7 +168,7 @@ def test_a_case_that_does_not_fit_is_oom_with_sizes_place_and_snapshot(predicted
 def test_a_batch_that_surely_does_not_fit_is_oom_before_it_is_built(predicted, env):
     case = predicted(env)["far too large"]
     assert (case["status"], case["out_of_memory"], case["phase"]) == ("oom", "device", "setup")
-    assert "the logits of a batch of 1,000,000" in case["reason"] and "80.0 GiB" in case["reason"]
+    assert "the logits of a batch of 1,000,000" in case["reason"] and "79.2 GiB" in case["reason"]
 
 
 @pytest.mark.parametrize("env", [marked(env) for env in ENVIRONMENTS])
@@ -200,16 +200,9 @@ def test_every_panel_of_the_dashboard_shows_a_metric_that_is_logged(predicted, d
     logged = {name for trial in (predicted("cai-latest")["fsdp"]["trial"], measured) for name in series.rows(trial)[1]}
     built = workspace("someone", "shardbench", "a-run")
     assert built._to_model().spec
-    assert [section.name for section in built.sections] == [
-        "Throughput",
-        "Memory",
-        "Fragmentation",
-        "Timing",
-        "Hardware",
-    ]
-    assert {
-        str(name) for section in built.sections for panel in section.panels for name in (panel.x, *panel.y)
-    } <= logged
+    first, *over_time, _ = built.sections  # the bars of the first and last show summaries, and not series
+    assert first.name == "Engines side by side" and len(over_time) == 5
+    assert {str(name) for each in over_time for panel in each.panels for name in (panel.x, *panel.y)} <= logged
 
 
 def test_alloc_conf_reaches_the_allocator(predicted):

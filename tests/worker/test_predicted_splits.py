@@ -26,6 +26,7 @@ def predicted(request, python_of, tmp_path_factory):
         "interleaved": EVEN_STAGES | {"pipeline_schedule": "interleaved"},
         "last stage too full": EVEN_STAGES
         | {"model_config.vocab_size": 2**20, "model_config.hidden_size": 1024, "seq_len": 8192},
+        "too many in flight": EVEN_STAGES | {"activation_checkpointing": False, "batch_size": 96},
         "experts": EXPERTS | {"expert_parallel": 8},
         **{name: WIDE | {"precision": name, "compile": compiles} for name in ("bf16", "fp8")},
     }
@@ -54,6 +55,8 @@ def test_even_stages_have_the_textbook_bubble_and_interleaving_lowers_it(predict
 def test_an_oom_names_the_stage_that_ran_out(predicted):
     case = predicted[1]["last stage too full"]
     assert (case["status"], case["rank"]) == ("oom", 3) and case["peak_holders"]
+    case = predicted[1]["too many in flight"]  # one micro-batch fits, and the first stage holds four
+    assert (case["status"], case["rank"]) == ("oom", 0) and "Tried to allocate" in case["reason"]
 
 
 @pytest.mark.all

@@ -12,7 +12,7 @@ from shardbench.config.cards import all_cards, card_of, device_like
 from shardbench.config.keys import check
 from shardbench.config.sources import Entry, Written
 from shardbench.schema.common_settings import OF_PIPELINES, VIRTUAL
-from shardbench.schema.errors import BadInput, nearest
+from shardbench.schema.errors import BadInput
 from shardbench.schema.layout import CHUNKS_PER_STAGE
 from shardbench.schema.presets import PRESETS
 from shardbench.schema.settings import MODEL_CONFIG, Asked, Settings
@@ -102,6 +102,9 @@ _ENGINES: dict[str, dict[str, Values]] = {
         **{name: {"engine": f"cai-{name}"} for name in ("zero1", "zero2", "hybrid")},
     },
 }
+_ENGINES |= {
+    name: {"full": {"engine": name}} for name in ("gemini", "cai-zero1", "cai-zero2", "cai-hybrid", "torch-zero")
+}
 _OTHER_CARD_NAMES = {"h100-96gb-hbm2e": "h100-96gb"}
 _NOMINAL_MEMORY_FRAC = 0.1  # a driver reports less than a card is sold with
 _PCIE_3_X8_GB_S = 7.9  # two cards that share a desktop's 16 lanes
@@ -114,12 +117,15 @@ def _one_of(column: str, text: str, choices: dict[str, Any]) -> Any:
 
 
 def _device(card: str) -> str:
+    if not card:
+        raise BadInput("its card is blank.")
     name = "-".join(card.lower().removeprefix(VIRTUAL).split())
     names = _OTHER_CARD_NAMES.get(name, name), re.sub(r"-\d+gb$", "", name)
     device = next((VIRTUAL + each for each in names if each in all_cards()), None) or device_like(card)
     if not device:
-        related = [each for each in all_cards() if each.startswith(name)] or all_cards()
-        raise BadInput(f"no virtual GPU is the {card}. The nearest name is '{nearest(name, related)}'.")
+        related = [each for each in all_cards() if each.startswith(name)]
+        advice = f"Write {' or '.join(related)}" if related else "Run `calibrate` on it, or add it to cards.yaml"
+        raise BadInput(f"no virtual GPU is the {card}. {advice}.")
     found, size = card_of(device), re.search(r"(\d+)-?gb\b", name)
     named = device == VIRTUAL + name or (size and f"{size[1]}GB" in found.title)
     if size and not named and not math.isclose(int(size[1]) * 1024, found.memory_mib, rel_tol=_NOMINAL_MEMORY_FRAC):
@@ -130,10 +136,12 @@ def _device(card: str) -> str:
 def _links_in_notes(cells: Cells, per_node: int) -> Values:
     """A network speed is per node unless the notes say per GPU."""
     notes, values = cells["notes"], Values()
-    if network := re.search(r"(\d[\d.,]*) ?Gb(?:/s|ps)( per GPU)?", notes):
-        if not re.fullmatch(r"\d+(,\d{3})*(\.\d+)?", network[1]):
+    if network := re.search(r"(?:\b(\d+) ?x ?)?(\d[\d.,]*) ?([GT])b(?:/s|ps)( per GPU)?", notes):
+        adapters, rate, unit, per_gpu = network.groups()
+        if not re.fullmatch(r"\d+(,\d{3})*(\.\d+)?", rate):
             raise BadInput(f"its notes give the network as '{network[0]}'. Write it as in 12.5 Gb/s.")
-        values["network_gb_s"] = float(network[1].replace(",", "")) / 8 * (per_node if network[2] else 1)
+        gigabits = float(rate.replace(",", "")) * (1000 if unit == "T" else 1) * int(adapters or 1)
+        values["network_gb_s"] = gigabits / 8 * (per_node if per_gpu else 1)
     return values | ({"link_gb_s": _PCIE_3_X8_GB_S} if "slow PCIe" in notes else {})
 
 
@@ -160,6 +168,8 @@ def _check_consistent(cells: Cells, engine: str) -> None:
     """Refuse a cell that would be ignored, since a different run from the row's would then be scored."""
     if cells["offload"].lower() == "auto" and engine != "gemini":
         raise BadInput(f"offload 'auto' is Gemini's, and the engine is {engine}.")
+    if cells["engine"].lower() == "single" and _count(cells, "gpus") > 1:
+        raise BadInput(f"its engine is single, and it has {cells['gpus']} GPUs.")
     if cells["adapter"].lower() in ("", "none") and (cells["adapter_rank"] or cells["adapter_targets"]):
         raise BadInput("it has an adapter_rank or adapter_targets, and no adapter.")
 
@@ -176,11 +186,12 @@ def cluster_of(cells: Cells) -> Values:
 
 def settings_of(cells: Cells, folder: Path, source: Source) -> Asked:
     """The settings that predict a row. `folder` holds the file of runs."""
+    of_the_source = source.settings_for(cells)  # first, since it may know why the row is left out
     values, per_node = cluster_of(cells), _gpus_per_node(cells)
     device = values["device"]
     _count(cells, "batch_per_gpu")
     values |= {"nodes": -(-_count(cells, "gpus") // per_node), "warmup_steps": 2, "steps": 1, "memory_split": False}
-    values |= _model(cells, folder) | source.settings_for(cells)
+    values |= _model(cells, folder) | of_the_source
     if margin := re.search(r"margin ratio ([\d.]+\d)", cells["notes"]):
         values["gemini.gpu_margin_mem_ratio"] = margin[1]
     shardings = _one_of("engine", cells["engine"], _ENGINES)

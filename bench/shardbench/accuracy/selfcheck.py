@@ -146,8 +146,9 @@ def _selfcheck(options: argparse.Namespace) -> bool:
     )
     write_text(out / "selfcheck.md", (markdown(found) + details).replace(str(Path.home()), "~"))
     print(f"\n{markdown(found)}\nTo attach to a bug report: {out / 'selfcheck.md'}")
-    if not check.stand_in:
-        print(f"To score it with `validate`: {out / 'runs.csv'}")
+    if not check.stand_in and any(case.real.status == "ok" for case in done):
+        first = "" if matched else ", once `calibrate` has described this GPU"
+        print(f"To score it with `validate`{first}: {out / 'runs.csv'}")
     return (not losses or losses.within_the_allowance) and all(
         side.status in ("ok", "oom") for case in done for side in (case.real, case.predicted)
     )

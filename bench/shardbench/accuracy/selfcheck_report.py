@@ -107,7 +107,7 @@ def _cells_of_our_loop(case: CheckedCase, folder: Path) -> dict[str, Any]:
 
 
 def write_runs_file(folder: Path, check: Selfcheck) -> None:
-    """Write the measured cases as runs.csv. A stand-in measured nothing, so its rows have no results."""
+    """Write the cases that trained as runs.csv. A stand-in measured nothing, so its rows have no results."""
     rows = []
     for case in (case for case in check.cases if case.real.status == "ok"):
         real, by_script = case.real, bool(case.settings.get("command"))
@@ -120,9 +120,8 @@ def write_runs_file(folder: Path, check: Selfcheck) -> None:
                 f"peak_{name}_mib": getattr(real, f"peak_{name}_bytes") / 2**20 for name in ("allocated", "reserved")
             }
         rows.append(row)
-    columns = dict.fromkeys(
-        ["id", "source", "model", "engine", "batch_per_gpu", "seq_len", *(c for r in rows for c in r)]
-    )
+    needed = ["id", "source", "model", "card", "gpus", "engine", "batch_per_gpu", "seq_len"]
+    columns = dict.fromkeys([*needed, *(column for row in rows for column in row)])
     with (folder / "runs.csv").open("w", encoding="utf-8", newline="") as file:
         table = csv.DictWriter(file, columns)
         table.writeheader()

@@ -15,7 +15,7 @@ TITLES: dict[Figure, str] = {
 
 
 def _spread(spread: Spread | None) -> str:
-    return f"{spread.median:.1%} of {spread.cases}" if spread else "-"
+    return f"{spread.median:.1%} ({spread.cases})" if spread else "-"
 
 
 def _tally(count: Tally | None) -> str:
@@ -69,7 +69,10 @@ def print_scoreboard(board: Scoreboard, console: Console) -> None:
                 f"Median error {spread.median:.2%}, worst {spread.worst:.2%}, over {units.count(spread.cases, 'run')}."
             )
     if board.overall.scored:
-        console.print("\nThe median size of the error, and for a step its 90th percentile and its median", style="bold")
+        console.print("\nMedian absolute error, with the number of runs in brackets", style="bold")
+        console.print(
+            "For step time, 90th is the 90th percentile, and a negative bias means that predictions are too fast."
+        )
         groups = {"source": board.by_source, "card": board.by_card, "scale": board.by_scale}
         groups = {title: scores for title, scores in groups.items() if len(scores) > 1} | {"": {"all": board.overall}}
         for title, scores in groups.items():

@@ -69,9 +69,16 @@ def gpus_by_host() -> dict[str, int]:
     details = _slurm("scontrol", "show", "job", "--details", job) if job else ""
     found: dict[str, int] = {}
     for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*GRES=(\S*)", details, re.MULTILINE):
-        counts = re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)(?=\(|,|$)", resources)  # as in gpu:a100:8(IDX:0-7)
-        found |= dict.fromkeys(_slurm("scontrol", "show", "hostnames", nodes).split(), sum(map(int, counts)))
+        found |= dict.fromkeys(_slurm("scontrol", "show", "hostnames", nodes).split(), _gpus_in(resources))
     return found
+
+
+def _gpus_in(resources: str) -> int:
+    """Count the GPUs of `gpu:a100:8(IDX:0-7)`, or of `gpu(IDX:0-3,6)`, which has no count."""
+    if counts := re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)(?=\(|,|$)", resources):
+        return sum(map(int, counts))
+    indices = ",".join(re.findall(r"\bgpu[^(,]*\(IDX:([\d,-]+)\)", resources))
+    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", indices))
 
 
 def node_command(host: str, number: int, gpus: int) -> list[str]:

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from shardbench.schema import naming
 from shardbench.schema.common_settings import MOST_RANKS, MOST_REPEATS
 from shardbench.schema.credentials import Masks, replace_known
+from shardbench.schema.declare import chosen
 from shardbench.schema.errors import BadInput
 from shardbench.schema.json_files import RecordReader, read_json, to_json, write_json
 from shardbench.schema.records import Outcome, RankRecords, StoredCase, TrialRecords
@@ -225,7 +226,9 @@ class RunFolder:
         for spec in probes.glob(f"{name}_*/1/spec.json"):
             with contextlib.suppress(BadInput), reading(spec):
                 case = StoredCase(spec.parents[1].name, settings, {}, None)
-                if Spec.read(spec).settings == settings and (trial := _read_trial(case, 0, spec.parent)).outcome:
+                told = Spec.read(spec).settings
+                told = replace(told, microbatches=chosen(told.microbatches, 1))  # absent before there were pipelines
+                if told == settings and (trial := _read_trial(case, 0, spec.parent)).outcome:
                     return trial
         digest = hashlib.sha256(to_json(sorted(settings.flat().items())).encode()).hexdigest()[:8]
         case = StoredCase(f"{name}_{digest}", settings, {}, None)

@@ -26,23 +26,35 @@ _DEVICE_OOM_WORDS = [
 _HOST_OOM_WORDS = r"DefaultCPUAllocator.*memory|Failed to CUDA host alloc|CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION"
 
 
-def is_device_oom(error: BaseException) -> bool:
-    return isinstance(error, torch.cuda.OutOfMemoryError) or bool(re.search("|".join(_DEVICE_OOM_WORDS), str(error)))
-
-
-def is_host_oom(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(re.search(_HOST_OOM_WORDS, str(error), re.DOTALL))
+def unwrapped(error: BaseException) -> BaseException:
+    """The error behind any `raise ... from`, unless it is a mere crash. torch's pipelines wrap every stage's error."""
+    cause, seen = error, []
+    while _classified(cause)["status"] == "crashed":
+        seen.append(cause)
+        if cause.__cause__ is None or cause.__cause__ in seen:
+            return error
+        cause = cause.__cause__
+    return cause
 
 
 def classify(error: BaseException) -> Failed:
+    return _classified(unwrapped(error))
+
+
+def is_device_oom(error: BaseException) -> bool:
+    return classify(error).get("out_of_memory") == "device"
+
+
+def _classified(error: BaseException) -> Failed:
     text = masked(" ".join(str(error).split()))
     if isinstance(error, Unsupported | CannotPredict | BadInput):
         return {"status": "unsupported", "reason": text}
     if isinstance(error, OverLimit):
         return {"status": "oom", "reason": text, "out_of_memory": "limit"}
-    if is_device_oom(error):
+    if isinstance(error, torch.cuda.OutOfMemoryError) or re.search("|".join(_DEVICE_OOM_WORDS), text):
         reason = text.partition(" If reserved ")[0]  # the rest is the same advice every time
         return {"status": "oom", "reason": reason, "out_of_memory": "device"}
-    if is_host_oom(error):
-        return {"status": "oom", "reason": f"the host is out of memory: {text}", "out_of_memory": "host"}
+    if isinstance(error, MemoryError) or re.search(_HOST_OOM_WORDS, text):
+        reason = f"the host is out of memory: {text}".removesuffix(": ")
+        return {"status": "oom", "reason": reason, "out_of_memory": "host"}
     return {"status": "crashed", "reason": f"{type(error).__name__}: {text}"[:500]}

@@ -20,8 +20,8 @@ torchtitan:
   what_ran: Its Llama, Qwen and DeepSeek under FSDP2, some with tensor, context, pipeline or expert parallelism
   shaped_the_cost_model: true
   settings: &torchtitan {max_grad_norm: 1, cudnn_attention: false, alloc_conf: "expandable_segments:True"}
-  rules: &torchtitan_rules
-    - {where: {notes: compiles model and loss}, settings: {quirks.compile_loss: true}}
+  rules:
+    - &compiled_loss {where: {notes: compiles model and loss}, settings: {quirks.compile_loss: true}}
     - {where: {gpus: 512}, left_out: &too_long "recording a pipeline of 405B or 671B parameters takes too long for this table"}
   script:
     commit: 5940ddeb532c60928314aa1a19b54e043eec2a44
@@ -138,13 +138,17 @@ OPT-Benchmark:
 
 SimuMax:
   repository: MooreThreads/SimuMax
-  what_ran: Megatron on 8 B200s. We have no Megatron engine
+  what_ran: Megatron on 8 B200s
+  rules:
+    - {where: {}, left_out: "it ran under Megatron, which is not one of our engines"}
 
 ao:
   repository: pytorch/ao
   what_ran: torchtitan's Llama 3 8B in bf16 and fp8
   settings: *torchtitan
-  rules: *torchtitan_rules
+  rules:
+    - *compiled_loss
+    - {where: {fp8: mxfp8}, left_out: "it ran in MXFP8, which our loop lacks"}
 
 Automodel:
   repository: NVIDIA-NeMo/Automodel
@@ -170,6 +174,8 @@ litgpt:
 modded-nanogpt:
   repository: KellerJordan/modded-nanogpt
   what_ran: Small compiled GPTs with Muon
+  rules: &own_model_and_optimizer
+    - {where: {}, left_out: "it has a model and an optimizer of its own, so only its own script could be scored"}
   script:
     commit: f411b3d346aa52d3504324ca93c230fd84c6c07f
     paths: [records/track_3_optimization/train_gpt_simple.py]
@@ -190,14 +196,18 @@ modded-nanogpt:
 nanochat:
   repository: karpathy/nanochat
   what_ran: Compiled GPTs with Muon and FlashAttention 3
+  rules: *own_model_and_optimizer
 
 trl:
   repository: huggingface/trl
   what_ran: Qwen3-30B-A3B with transformers' expert parallelism
+  rules: &transformers_own_split
+    - {where: {}, left_out: "it used transformers' own expert parallelism, which our loop lacks"}
 
 transformers:
   repository: huggingface/transformers
   what_ran: Qwen3-30B-A3B with expert parallelism and FSDP2
+  rules: *transformers_own_split
 
 selfcheck:
   what_ran: The cases of `selfcheck`

@@ -71,15 +71,18 @@ def _pairs_within(cases: list[OkCase], pairs: list[Comparison]) -> list[Comparis
 def _of_one_model(group: list[OkCase], pairs: list[Comparison]) -> str:
     cases, own = {case.id: case for case in group}, _pairs_within(group, pairs)
     own = [pair for pair in own if {"engine", "command"} & {*pair.subject}] or own
+    own = [pair for pair in own if pair.fair] or own
     if not own:
         return _lone_case(max(group, key=lambda case: case.tokens_per_s))
     # The fastest case that had a rival, against its nearest one.
     top = max(own, key=lambda pair: sorted((cases[side].tokens_per_s for side in (pair.a, pair.b)), reverse=True))
     sentence = comparison(top, cases[top.a], cases[top.b], brief=True)
-    wins = Counter(cases[pair.faster].settings.engine for pair in own if pair.faster)
-    if len(own) > 1 and wins and "engine" in top.subject:
-        tally = ", ".join(f"{engine} won {number}" for engine, number in wins.most_common())
-        return f"{sentence} Of {len(own)} comparisons between engines, {tally}."
+    engines = {cases[top.a].settings.engine, cases[top.b].settings.engine}
+    alike = [pair for pair in own if {cases[pair.a].settings.engine, cases[pair.b].settings.engine} == engines]
+    wins = Counter(cases[pair.faster].settings.engine for pair in alike if pair.faster)
+    if len(alike) > 1 and wins and "engine" in top.subject:
+        tally = " and ".join(f"{engine} won {number}" for engine, number in wins.most_common())
+        return f"{sentence} Of {len(alike)} comparisons between these two engines, {tally}."
     return sentence
 
 
@@ -89,7 +92,12 @@ def loss_check(summary: Summary) -> str | None:
     on_cpu = [case for case in ok if case.settings.device == "cpu"]
     pairs = _pairs_within(on_cpu, summary.comparisons)
     gaps = [pair.largest_loss_gap for pair in pairs if pair.fair and pair.largest_loss_gap is not None]
-    if not pairs or len(gaps) < len(pairs) or all(case.source == "measured" for case in ok):
+    if (
+        len({case.engine for case in on_cpu}) < 2
+        or not pairs
+        or len(gaps) < len(pairs)
+        or all(case.source == "measured" for case in ok)
+    ):
         return None
     if any(difference.key == "loss" for pair in pairs for difference in pair.differences):
         return None
@@ -117,7 +125,10 @@ def answer(summary: Summary) -> list[str]:
         groups = [group for group in groups if group[0].settings.device != "cpu"]
     by_id = {case.id: case for case in cases}
     sentences = [turning_points(entry, by_id) for entry in summary.break_even if len(entry.rows) > 1][:2]
-    sentences = sentences or [_of_one_model(group, summary.comparisons) for group in groups[:_MOST_MODELS]]
+    if not sentences:
+        sentences = [_of_one_model(group, summary.comparisons) for group in groups[:_MOST_MODELS]]
+        if others := groups[_MOST_MODELS:]:
+            sentences.append(f"The table has {units.count(len(others), 'more model')}.")
     return [*sentences, *filter(None, [losses]), *_failures(cases)] or ["No case has finished."]
 
 
@@ -131,7 +142,7 @@ def caveats(summary: Summary) -> list[str]:
     applies = {
         f"{units.count(len(summary.unfinished), 'case')} did not finish.": summary.unfinished,
         f"{unfair} of {units.count(len(pairs), 'comparison')} {'was' if unfair == 1 else 'were'} not fair.": unfair,
-        f"The run has findings to read: {', '.join(sorted(findings))}.": findings,
+        f"The run has {units.count(len(findings), 'finding')} to read.": findings,
         "Speeds on CPU say nothing of GPU speed.": any(is_ok(c) and c.settings.device == "cpu" for c in summary.cases),
     }
     said = [sentence for sentence, condition in applies.items() if condition]

@@ -21,8 +21,8 @@ def _listed(words: list[str], last: str) -> str:
 
 def _steps(coverage: Coverage, is_ours: bool) -> str:
     done = coverage.steps_run + coverage.steps_skipped
-    of_all = f"{done:,} of {coverage.planned_steps:,} steps" if coverage.planned_steps else f"{done:,} steps"
-    steps = f"all {done:,} steps" if coverage.reached_end and not is_ours else of_all
+    of_all = f"{done:,} of {coverage.planned_steps:,} steps" if coverage.planned_steps else units.count(done, "step")
+    steps = f"all {done:,} steps" if coverage.reached_end and not is_ours and done > 1 else of_all
     return (
         f"{steps} ({coverage.steps_skipped:,} skipped as repeats)" if coverage.steps_skipped and not is_ours else steps
     )

@@ -122,7 +122,7 @@ def _command_sentences(plan: Plan, job: str, free: str) -> list[str]:
     roles = {"cheapest and fastest": first} if plan.cheapest == plan.fastest else roles
     for role, choice in ((role, choice) for role, choice in roles.items() if choice):
         where = f" is on {choice.cluster}, and" if plan.clusters else ""
-        change = f" In it {choice.changes_learning}." if choice.changes_learning else ""
+        change = f" With that command, {choice.changes_learning}." if choice.changes_learning else ""
         speed = f"{units.rate(choice.tokens_per_s)} tokens/s ({plan.source}){_takes(choice)}"
         sentences += [f"The {role} command that fits with {free}{where} gives {speed}.{change}", *_how_to_run(choice)]
     answered = {choice.cluster for choice in plan.best} | (plan.unsupported or {}).keys()

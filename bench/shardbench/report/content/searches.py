@@ -62,6 +62,6 @@ def search_section(searches: list[Search]) -> Section:
         sentences.append("A probe is one short launch. The cases above have the repeated timings.")
     layouts = [Settings.from_flat(search.settings).layout for search in searches if not search.settings.get("command")]
     if len({layout.group for layout in layouts}) > 1:
-        sentences.append("batch_size is a group's, so at the same batch_size a split trains on a smaller global batch.")
+        sentences.append("batch_size is per data-parallel group, so a split model trains on a smaller global batch.")
     probes = [probe_row(s.label, key, each, speed) for s in searches for each in s.all_probes]
     return Section(f"Search of {key}", searches[0].source, list(map(row, searches)), sentences, 1, {"Probes": probes})

@@ -18,7 +18,7 @@ from torch.utils import _python_dispatch as modes
 
 from shardbench.schema.records import Holder, Leak
 from shardbench.worker import features
-from shardbench.worker.failures import is_device_oom
+from shardbench.worker.failures import is_device_oom, unwrapped
 from shardbench.worker.memory import graphs, stacks
 from shardbench.worker.memory.allocator_history import AllocatorHistory
 from shardbench.worker.memory.attribution import Attribution
@@ -167,7 +167,7 @@ class MemoryProfiler:
         source = self._history or watched or LiveTensors(self._device)
         traced = source.trace(failed=True)
         known = Attribution(traced, source.key, models, parameters, optimizer_state)
-        block, size = traced.refused or _refused(error)
+        block, size = traced.refused or _refused(unwrapped(error))
         sizes = traced.peak.sizes
         fields: dict[str, Any] = {"savable": known.savable(sizes | {block: size})}
         if on_cuda and not self._history:  # what graphs and kernels hold, no tensor shows
