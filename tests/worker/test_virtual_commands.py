@@ -43,7 +43,7 @@ def predicted(real_python, tmp_path_factory):
         "one node of 128": {"command": f"torchrun --nproc-per-node 128 {DDP}"},  # more than torch can index
         "one node of 64": {"command": f"torchrun --nproc-per-node 64 {DDP}"},
         "slow network": {"command": eight_nodes, "network_gb_s": 10, "alloc_conf": "default"},
-        "slow link": {"command": f"python {DDP} 2", "link_gb_s": 10},
+        "slow link": {"command": f'sh -ec "nvidia-smi; python {DDP} 2"', "link_gb_s": 10},
         "too new a GPU": {"command": f"python {DDP} 2", "device": "virtual:b200"},
         "flash": {"command": f"torchrun --nproc-per-node 2 {FLASH} gemini"},
     }
@@ -61,6 +61,10 @@ def test_a_command_takes_the_links_that_it_is_given(predicted):
     over_the_link_s, over_the_network_s = GRADIENT_BYTES / (0.6 * 10e9), 2 * 63 / 64 * GRADIENT_BYTES / (0.9 * 10e9)
     assert predicted["slow link"]["step_time_s"] == pytest.approx(over_the_link_s, rel=0.15)
     assert predicted["slow network"]["step_time_s"] == pytest.approx(over_the_network_s, rel=0.15)
+
+
+def test_a_script_can_log_nvidia_smi(predicted):
+    assert "This is shardbench's virtual GPU." in predicted["slow link"]["log"]
 
 
 def test_the_exported_alloc_conf_reaches_the_script_unless_the_setting_overrules_it(predicted):

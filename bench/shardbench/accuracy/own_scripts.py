@@ -64,7 +64,8 @@ def settings_by_script(cells: Cells) -> Asked | None:
         return None
     folder = _checkout(cells.source, script)
     in_the_checkout = ["env", "-C", str(folder / script.folder), f"PYTHONPATH={folder / 'packages'}"]
-    return _asked(cells, in_the_checkout + shlex.split(with_cells(script.commands[cells["id"]], cells)), env=script.env)
+    command = with_cells(script.commands[cells["id"]].replace("{arguments}", script.arguments), cells)
+    return _asked(cells, in_the_checkout + shlex.split(command), env=script.env)
 
 
 def settings_of_selfcheck(cells: Cells) -> Asked | None:

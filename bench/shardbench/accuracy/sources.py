@@ -27,6 +27,7 @@ class Script(BaseModel, extra="forbid"):
     folder: str = "."  # in which the commands run
     env: str
     prepare: str = ""
+    arguments: str = ""  # that several commands share, each as "{arguments}"
     commands: dict[str, str]  # by row
 
 

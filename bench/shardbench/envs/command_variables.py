@@ -17,6 +17,11 @@ from virtual_gpu.isolation.services import service_variables
 _OBSERVER = PACKAGE / "worker" / "script"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK")
 KEPT_FOR_COMMANDS = "SHARDBENCH_JOB_"  # before the name of each Slurm variable that our own step replaces
+_NVIDIA_SMI = """#!/bin/sh
+if [ $# = 0 ]; then exec echo "This is shardbench's virtual GPU."; fi
+echo "The virtual GPU's nvidia-smi answers no queries. Give the number of GPUs in the command, or ask torch.cuda." >&2
+exit 1
+"""
 
 
 def _with_the_jobs_slurm_variables(variables: dict[str, str]) -> dict[str, str]:
@@ -48,6 +53,14 @@ def users_variables(python: Path | None) -> dict[str, str]:
     return variables | (_before(python.parent, "PATH", variables) if python else {})
 
 
+def _folder_with_nvidia_smi(site: Path) -> Path:
+    """Many scripts log nvidia-smi's table. If this machine has the real program, it describes another GPU."""
+    (folder := site / "programs").mkdir(exist_ok=True)
+    (folder / "nvidia-smi").write_text(_NVIDIA_SMI)
+    (folder / "nvidia-smi").chmod(0o755)
+    return folder
+
+
 def command_variables(
     settings: Settings, python: Path | None, trial: Path, scratch: Path, site: Path
 ) -> dict[str, str]:
@@ -69,6 +82,8 @@ def command_variables(
         variables["PYTORCH_CUDA_ALLOC_CONF"] = settings.alloc_conf
     if settings.device != "cuda":
         variables["CUDA_VISIBLE_DEVICES"] = ""  # each Python process brings in the virtual GPU for itself
+    if settings.virtual:
+        variables |= _before(_folder_with_nvidia_smi(site), "PATH", variables)
     if not (settings.virtual or settings.write_files):  # where torch has it, although TMPDIR is about to change
         usual = Path(tempfile.gettempdir(), f"torchinductor_{os.environ.get('USER') or os.getuid()}")
         variables.setdefault("TORCHINDUCTOR_CACHE_DIR", str(usual))

@@ -3,6 +3,7 @@
 Random weights favour no expert and no token, so such choices are spread over all the options.
 """
 
+import functools
 import zlib
 from typing import Any
 
@@ -41,6 +42,7 @@ def rules_some_out(scores: torch.Tensor) -> bool:
     return values.has_values(scores) and bool(values.on_host(scores).float().min() <= MASKED_SCORE)
 
 
+@functools.lru_cache(maxsize=2)  # thousands of large temporaries would fragment the heap without end
 def _even(rows: int, picks: int, options: int) -> torch.Tensor:
     """The same at every call, because a checkpointed block must route alike when it is recomputed."""
     if picks == options:  # a whole order, of which a script may keep only the first few

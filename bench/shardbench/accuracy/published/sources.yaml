@@ -153,7 +153,10 @@ ao:
 Automodel:
   repository: NVIDIA-NeMo/Automodel
   what_ran: LoRA, experts and pipelines, on NVIDIA's own kernels
+  # It loads a model in bf16, and trains those weights. Only Transformer Engine's FusedAdam keeps fp32 copies of them.
+  settings: {master_weights: bf16}
   rules:
+    - {where: {optimizer: adam_fused}, settings: {master_weights: fp32}}
     - {where: {model: 671b}, left_out: *too_long}
 
 torchtune:
@@ -162,6 +165,53 @@ torchtune:
   rules:
     - {where: {compile: "yes"}, settings: {quirks.compile_loss: true}}
     - {where: {notes: activations offloaded}, left_out: "it offloads activations, which our loop does not"}
+  script:
+    commit: 1814feb17a9038e1a8053ce93111bd26774a8db6
+    paths: [torchtune, recipes]
+    env: cai-latest
+    prepare: |
+      "$UV" pip install --target packages datasets==3.6.0 tiktoken==0.9.0 blobfile==3.0.0 omegaconf==2.3.0
+      "$UV" pip install --target packages --no-deps torchao==0.6.1
+      ln -s ../torchtune packages/
+      # Each weight is one zero, expanded to its shape. A sample is about as long as one of Alpaca's.
+      PYTHONPATH=packages python -c "
+      import base64, json, torch
+      from torchtune.models import llama3_1, llama3_2
+      for name, build in {'3b.pt': llama3_2.llama3_2_3b, '8b.pt': llama3_1.llama3_1_8b}.items():
+          with torch.device('meta'):
+              weights = build().state_dict()
+          zero = torch.zeros((), dtype=torch.bfloat16)
+          torch.save({key: zero.expand(each.shape) for key, each in weights.items()}, name)
+      with open('tokenizer.model', 'w') as file:
+          for rank in range(128000):
+              print(base64.b64encode(rank.to_bytes(1 if rank < 256 else 3, 'big')).decode(), rank, file=file)
+      json.dump([{'instruction': 'a', 'input': '', 'output': 'b'}] * 1000, open('alpaca.json', 'w'))"
+    arguments: >-
+      batch_size={batch_per_gpu} gradient_accumulation_steps=1 tokenizer.path=tokenizer.model tokenizer.max_seq_len={seq_len}
+      dataset.packed=True dataset.source=json dataset.data_files=alpaca.json checkpointer.checkpoint_dir=.
+      checkpointer._component_=torchtune.training.FullModelTorchTuneCheckpointer checkpointer.checkpoint_files=[3b.pt]
+      checkpointer.output_dir=. optimizer._component_=torch.optim.AdamW optimizer_in_bwd=False
+    commands:
+      TU01: >-
+        python recipes/full_finetune_single_device.py --config recipes/configs/llama3_2/3B_full_single_device.yaml
+        {arguments} enable_activation_checkpointing=False loss._component_=torch.nn.CrossEntropyLoss
+      TU02: >-
+        python recipes/full_finetune_single_device.py --config recipes/configs/llama3_2/3B_full_single_device.yaml
+        {arguments} enable_activation_checkpointing=False loss._component_=torch.nn.CrossEntropyLoss compile=True
+      TU04: >-
+        python recipes/full_finetune_single_device.py --config recipes/configs/llama3_2/3B_full_single_device.yaml
+        {arguments} compile=True
+      TU05: >-
+        python recipes/full_finetune_single_device.py --config recipes/configs/llama3_2/3B_full_single_device.yaml
+        {arguments} compile=True optimizer_in_bwd=True enable_activation_offloading=True
+        optimizer._component_=bitsandbytes.optim.AdamW8bit
+      TU06: >-
+        python recipes/lora_finetune_single_device.py --config recipes/configs/llama3_2/3B_qlora_single_device.yaml
+        {arguments} compile=True enable_activation_offloading=True
+      TU07: >-
+        python recipes/lora_finetune_single_device.py --config recipes/configs/llama3_1/8B_lora_single_device.yaml
+        {arguments} compile=True checkpointer.checkpoint_files=[8b.pt] model.lora_attn_modules=[q_proj,v_proj]
+        model.apply_lora_to_mlp=False
 
 peft:
   repository: huggingface/peft
@@ -170,6 +220,38 @@ peft:
 litgpt:
   repository: Lightning-AI/litgpt
   what_ran: Fine-tuning its own Llama in pure bf16
+  script:
+    commit: 5895df1004c3d05ef69f7aeffcfee757dbc42d58
+    paths: [litgpt, config_hub]
+    env: cai-latest
+    prepare: |
+      "$UV" pip install --target packages --no-deps lightning==2.3.0 lightning-utilities==0.11.2 torchmetrics==1.3.2
+      "$UV" pip install --target packages datasets==3.6.0 "jsonargparse[signatures]==4.27.6" setuptools==69.5.1
+      ln -s ../litgpt packages/
+      # Each weight is one zero, expanded to its shape. A folder with the data set's name stands for the hub's.
+      PYTHONPATH=packages python -c "
+      import json, pathlib, tokenizers, torch
+      from litgpt import GPT, Config
+      from litgpt.utils import save_config
+      for name in ('Llama-2-7b-hf', 'tiny-llama-1.1b'):
+          config = Config.from_name(name)
+          folder = pathlib.Path('checkpoints', config.hf_config['org'], config.hf_config['name'])
+          folder.mkdir(parents=True)
+          save_config(config, folder)
+          with torch.device('meta'):
+              weights = GPT(config).state_dict()
+          zero = torch.zeros((), dtype=torch.bfloat16)
+          torch.save({key: zero.expand(each.shape) for key, each in weights.items()}, folder / 'lit_model.pth')
+          tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({'a': 0}, unk_token='a'))
+          tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+          tokenizer.save(str(folder / 'tokenizer.json'))
+          (folder / 'tokenizer_config.json').write_text(json.dumps({'eos_token': 'a'}))
+      data = pathlib.Path('mhenrichsen/alpaca_2k_test')
+      data.mkdir(parents=True)
+      (data / 'train.json').write_text(json.dumps([{'instruction': 'a', 'input': '', 'output': 'a ' * 512}] * 2000))"
+    commands:
+      LG01: python -m litgpt finetune lora --config config_hub/finetune/llama-2-7b/lora.yaml
+      LG04: python -m litgpt finetune full --config config_hub/finetune/tiny-llama/full.yaml
 
 modded-nanogpt:
   repository: KellerJordan/modded-nanogpt
@@ -178,9 +260,15 @@ modded-nanogpt:
     - {where: {}, left_out: "it has a model and an optimizer of its own, so only its own script could be scored"}
   script:
     commit: f411b3d346aa52d3504324ca93c230fd84c6c07f
-    paths: [records/track_3_optimization/train_gpt_simple.py]
+    paths:
+      - records/track_3_optimization/train_gpt_simple.py
+      - records/track_1_short/2024-10-18_PyTorch25/d4bfb25f-688d-4da5-8743-33926fad4842.txt
+      - records/track_1_short/2024-10-20_ScaleUp1B/87bd51fd-6203-4c88-b3aa-8a849a6a83ca.txt
     env: nightly
     prepare: |
+      # These two logs begin with the script that wrote them.
+      sed '1d; /^=====/,$d' records/track_1_short/2024-10-18_PyTorch25/*.txt > MN01.py
+      sed '1d; /^=====/,$d' records/track_1_short/2024-10-20_ScaleUp1B/*.txt > MN02.py
       mkdir -p data/fineweb10B
       python -c "
       import numpy
@@ -189,6 +277,8 @@ modded-nanogpt:
       for part in ('train', 'val'):
           open(f'data/fineweb10B/fineweb_{part}_000000.bin', 'wb').write(header.tobytes() + tokens.tobytes())"
     commands:
+      MN01: torchrun --nproc-per-node {gpus} MN01.py
+      MN02: torchrun --nproc-per-node {gpus} MN02.py
       MN03: &simple torchrun --nproc-per-node {gpus} records/track_3_optimization/train_gpt_simple.py
       MN04: *simple
       MN05: *simple
