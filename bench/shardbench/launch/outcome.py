@@ -124,6 +124,9 @@ def _timeout(trial: Trial, stalled_s: float | None) -> Ending:
     behind = [rank for rank in moves if moves[rank] == min(moves.values())]
     done = f"{trial.steps_done} of {settings.total_steps} steps"
     reason = f"only {done} were done after timeout_s={settings.timeout_s:g}"
+    if trial.steps_done == settings.total_steps:
+        limit = "whole_job_timeout_s and timeout_s set" if settings.virtual and settings.command else "timeout_s sets"
+        reason = f"its timed steps were done, but it did not end in time ({limit} that limit)"
     if stalled_s:
         reason = f"it stalled after {done}, and was ended {stalled_s:.0f} s later (stall_timeout_s sets that wait)"
     if settings.command and not trial.steps_done:

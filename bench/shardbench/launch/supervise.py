@@ -15,10 +15,8 @@ _POLL_S, _POLL_WHILE_TIMING_S = 0.1, 0.9
 _LAST_WORDS_S = 3  # once a rank has failed, or all have finished, how long they have to end by themselves
 _SIGNAL_S = 1
 _EXIT_S = 30
-_WHOLE_JOB_LIMITS, _LAST_PHASE_S = (
-    1.25,
-    60,
-)  # a rank checks its own limit only at a model's call or a step, and may start it again
+# A rank checks `whole_job_timeout_s` only at a model's call or a step, and may start counting again.
+_WHOLE_JOB_LIMITS, _LAST_PHASE_S = 1.25, 60
 _MOST_AT_ONCE = 4  # each takes up to a gigabyte, and a search would mostly launch more in vain
 
 
@@ -55,7 +53,9 @@ class _Running:
         if decided:
             self._deadline = min(self._deadline, time.monotonic() + self._patience_s())
         elif (settings := self.trial.case.settings).virtual and settings.command and self.trial.ranks[0].inspected:
-            limit_s = _WHOLE_JOB_LIMITS * settings.whole_job_timeout_s + _LAST_PHASE_S
+            # A job whose steps were slow to trace is also slow to simulate, and to reach its next check.
+            last_phase_s = max(_LAST_PHASE_S, time.monotonic() - self._started)
+            limit_s = _WHOLE_JOB_LIMITS * settings.whole_job_timeout_s + last_phase_s
             self._deadline = min(self._deadline, time.monotonic() + limit_s)
         before, self._polled = self._polled, time.monotonic()
         stalled_s = None if decided else self._watch.stalled_for(self._polled - before)

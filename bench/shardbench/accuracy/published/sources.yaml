@@ -47,6 +47,18 @@ torchtitan:
         --model.tokenizer_path tokenizer.model --training.dataset c4_test --training.batch_size {batch_per_gpu}
         --training.compile
       TT10: *titan_8b_compiled
+  causes:
+    TT03 TT04 TT10 AO01 AO03: >-
+      Not confirmed. All are compiled runs on an H100 that torchtitan reports as capped at 500 W. Compiled code keeps
+      the GPU busier, so the cap may lower its clock more than we assume.
+    TT15: >-
+      Not confirmed. Our loop runs transformers' Llama, whose RMSNorm keeps fp32 copies that torchtitan's may not.
+    TT23: >-
+      Not known. It has `tensor_parallel=8`, whose collectives the step must wait for.
+    TP03 TP05: >-
+      The report gives neither the precision nor the number of micro-batches, so both are inferred.
+    TP08: >-
+      Not confirmed. The real run routed real text unevenly, and the prediction takes routing to be even.
 
 llm-foundry:
   repository: mosaicml/llm-foundry
@@ -80,6 +92,10 @@ fsdp_qlora:
   settings:
     {quirks.shift_logits: true, quirks.hold_output: true, lora.lora_dropout: 0.1, fsdp.use_orig_params: false,
      checkpoint_impl: torch}
+  causes:
+    QL13: >-
+      Not confirmed. The real time includes the warm-up. Also, on an H100 a matmul beside a collective can take twice as
+      long (pytorch issue 143988), and we charge only for the multiprocessors that it loses.
 
 ColossalAI-Pytorch-lightning:
   repository: hpcaitech/ColossalAI-Pytorch-lightning
@@ -92,6 +108,9 @@ ColossalAI-Pytorch-lightning:
   rules:
     - {where: {engine: deepspeed}, settings: {env: nightly}}
     - {where: {engine: ddp}, settings: {quirks.keep_gradients: true}}
+  causes:
+    PL04 PL05 PL06: >-
+      These are runs of three steps with software of 2022, and their times may include the start-up.
 
 the 2023 study:
   repository: cirquit/fsdp-profiling
@@ -130,11 +149,21 @@ ColossalAI:
     commands:
       CA03: torchrun --nproc-per-node 8 benchmark.py -c 7b -p 3d --zero 2 -g -x -b 48
       CA05: torchrun --nnodes 2 --nproc-per-node 8 benchmark.py -c 70b -p 3d --zero 1 --tp 2 --pp 4 -g -x -b 128
+  causes:
+    CC03: >-
+      The real figure is doubtful, since it is lower than that of the same report's LoRA run at the same batch.
+    CC06: >-
+      Not confirmed. It used ColossalChat's own LoRA, and our loop uses peft's.
+    CG04: >-
+      Not confirmed. That script first builds the whole model on each GPU, and our loop does not.
 
 OPT-Benchmark:
   repository: hpcaitech/OPT-Benchmark
   what_ran: OPT under ZeRO-3 with offload and under early Gemini, in 2022
   settings: {dropout: 0.1, checkpoint_impl: transformers, quirks.attention_mask: true, quirks.fp16_loss: true}
+  causes:
+    OB01 OB03 OB04 OB06: >-
+      They ran DeepSpeed 0.6.5, or a Gemini of 2022 that had no chunks. Later releases stand in for both.
 
 SimuMax:
   repository: MooreThreads/SimuMax
@@ -149,6 +178,9 @@ ao:
   rules:
     - *compiled_loss
     - {where: {fp8: mxfp8}, left_out: "it ran in MXFP8, which our loop lacks"}
+  causes:
+    AO04: >-
+      Its B200s ran under a power limit that the report does not state.
 
 Automodel:
   repository: NVIDIA-NeMo/Automodel
@@ -158,6 +190,10 @@ Automodel:
   rules:
     - {where: {optimizer: adam_fused}, settings: {master_weights: fp32}}
     - {where: {model: 671b}, left_out: *too_long}
+  causes:
+    NA01 NA02 NA05: >-
+      They used NVIDIA's own fused kernels for LoRA or for experts. Our loop runs peft's and transformers' code, which
+      keeps and moves more memory.
 
 torchtune:
   repository: pytorch/torchtune
@@ -212,6 +248,10 @@ torchtune:
         python recipes/lora_finetune_single_device.py --config recipes/configs/llama3_1/8B_lora_single_device.yaml
         {arguments} compile=True checkpointer.checkpoint_files=[8b.pt] model.lora_attn_modules=[q_proj,v_proj]
         model.apply_lora_to_mlp=False
+  causes:
+    TU04: >-
+      Its command is not published. Ours uses torch's default AdamW, whose 6 GiB of temporaries make the peak, so the
+      real run probably used the fused one.
 
 peft:
   repository: huggingface/peft

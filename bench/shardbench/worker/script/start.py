@@ -37,7 +37,8 @@ def start() -> None:
     rank = os.environ.get("LOCAL_RANK", "")
     stacks = os.open(files.log(int(rank)), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) if rank.isdecimal() else 2
     faulthandler.enable()
-    faulthandler.register(STACKS_SIGNAL, stacks)
+    if not any("compile_worker" in word for word in sys.orig_argv[1:2]):  # torch.compile's helper is no rank
+        faulthandler.register(STACKS_SIGNAL, stacks)
     os.register_at_fork(after_in_child=_leave_stacks_to_the_parent)
     when_imported("torch", functools.partial(_attach, spec, files, obstacle))
 
