@@ -24,7 +24,7 @@ Table = list[dict[str, str]]
 
 def write_checked_runs(rows: list[Row]) -> None:
     lines = []
-    for row in (row for row in rows if row.errors):
+    for row in (row for row in rows if row.errors and not published_sources()[row.source].ran_other_software):
         errors = {figure: round(error, 4) for figure, error in row.errors.items()}
         run = ranges.CheckedRun(row.id, row.source, row.traits, round(row.waiting_frac or 0, 3), errors)
         lines.append(json.dumps(asdict(run)))
@@ -40,8 +40,8 @@ def markdown(rows: Table) -> str:
 def overview(rows: list[Row]) -> Table:
     shaped = {name for name, source in published_sources().items() if source.shaped_the_cost_model}
     groups = {
-        "**Sources that the cost model was not shaped on**": [row for row in rows if row.source not in shaped],
-        "Sources that it was shaped on": [row for row in rows if row.source in shaped],
+        "**Sources not used to develop the cost model**": [row for row in rows if row.source not in shaped],
+        "Sources used to develop it": [row for row in rows if row.source in shaped],
         "All": rows,
         "Those predicted by the source's own script": [row for row in rows if row.by_own_script],
         "Those with a pipeline, split experts or fp8": [

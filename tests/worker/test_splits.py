@@ -13,6 +13,7 @@ EXPERTS = {"model": "mixtral-tiny", "precision": "fp32", "data": "rows.csv", "ex
 MODE = "cai-hybrid.sequence_parallelism_mode"
 # A chunk holds the largest weight and nothing else, so a layer's bias lies in another.
 SMALL_CHUNKS = {"gemini.min_chunk_size_m": 0.001, "gemini.search_range_m": 0, "model_config.n_inner": 1024}
+SMALL_CHUNKS["lr"] = 1e-3  # at the usual rate this wider model's loss spikes, which magnifies bf16's rounding
 PASSES = {"activation_checkpointing": True, "grad_accumulation": 2, "max_grad_norm": 0.5}
 
 

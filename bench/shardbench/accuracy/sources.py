@@ -35,6 +35,7 @@ class Source(BaseModel, extra="forbid"):
     repository: str = ""  # on GitHub
     what_ran: str = ""
     shaped_the_cost_model: bool = False
+    ran_other_software: bool = False
     settings: dict[str, Value] = {}
     rules: list[Rule] = []
     script: Script | None = None

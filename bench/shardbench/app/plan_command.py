@@ -78,7 +78,8 @@ class _CommandPlan:
         self.record.candidates = list(map(_outcome, self._choices))
         self._run.folder.write_searches(Searches(plan=self.record))
         left = sum(not choice.failure and choice.bounds.next() is not None for choice in self._choices)
-        self._progress.show(len(self.record.probes), left, self.record.best_so_far)
+        fitted = [(p.candidate, p.tokens_per_s) for p in self.record.probes if p.status == "ok" and p.tokens_per_s]
+        self._progress.show(len(self.record.probes), left, max(fitted, key=lambda pair: pair[1], default=None))
 
     def _launch(self, probes: list[Probe]) -> list[Probed]:
         run, budget = self._run, self._budget(probes[0].settings)

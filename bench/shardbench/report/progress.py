@@ -118,4 +118,5 @@ class PlanProgress:
         leader = f"the best is {best[0]}, at {units.rate(best[1])} tokens/s" if best else "nothing has fitted"
         left = _left(_LAUNCHES_PER_SET_UP * max(1, set_ups_left) * (now - self._began) / launches)
         done, open_ones = units.count(launches, "launch"), units.count(set_ups_left, "set-up")
-        self._console.print(f"After {done} {leader}. That leaves {open_ones} to try ({left}).")
+        rest = f"That leaves {open_ones} to try" if set_ups_left else "It remains to be confirmed"
+        self._console.print(f"After {done} {leader}. {rest} ({left}).")

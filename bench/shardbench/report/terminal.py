@@ -32,7 +32,7 @@ def print_summary(summary: Summary, folder: Path, console: Console, verbose: boo
             console.print(make_table(section.rows, section.text_columns), crop=False)
         _print_sentences([sentence for sentence in section.sentences if sentence not in report.answer], console)
         if section.files:
-            console.print("To run it: " + ", ".join(short_path(folder / name) for name in section.files))
+            console.print("The choice is saved in: " + ", ".join(short_path(folder / name) for name in section.files))
     for problem in report.problems:
         console.print(problem, style="yellow")
     if summary.unfinished or "unfinished" in summary.statuses:

@@ -51,6 +51,7 @@ def serve(replies_fd: int, device: str, needs: list[str]) -> None:
             return
         if any(ENGINES[name].package == "colossalai" for name in engines):
             warm_imports.before_colossalai()
+        warm_imports.before_transformers()
         _import_models()
         if "lora" in needs and device != "cuda":  # on a real GPU, no answer is made up to save seconds
             warm_imports.adapter_libraries()

@@ -22,6 +22,11 @@ def before_colossalai() -> None:
         colossalai_import_without_cuda()
 
 
+def before_transformers() -> None:
+    if importlib.util.find_spec("torchao") and torch.cuda.is_available():
+        torchao_import_without_cuda()
+
+
 def adapter_libraries() -> None:
     """Import peft and bitsandbytes, which would take each job seconds. A job that needs a missing one says so."""
     with contextlib.suppress(Exception):
@@ -72,3 +77,16 @@ def colossalai_import_without_cuda() -> None:
             torch.cuda, get_device_capability=mock.Mock(side_effect=RuntimeError), current_device=lambda: 0
         ):
             importlib.import_module("colossalai.booster.plugin")
+
+
+@patch
+def torchao_import_without_cuda() -> None:
+    """transformers imports torchao, which queries the GPU for MXFP8 kernels that no engine here uses. torchao 0.18."""
+    with contextlib.suppress(Exception):  # importing the models then says what is wrong
+        from torch._dynamo.device_interface import CudaInterface
+
+        with (
+            mock.patch.object(CudaInterface, "is_triton_capable", return_value=True),  # as every GPU since Volta is
+            mock.patch.object(torch.cuda, "get_device_capability", return_value=(0, 0)),
+        ):
+            importlib.import_module("torchao.prototype.mx_formats")

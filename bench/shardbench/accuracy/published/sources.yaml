@@ -3,6 +3,7 @@
 # settings: apply to all of the source's rows. A row's own cells override them. "{column}" is that cell of the row.
 # rules:    further settings for the rows whose cells contain the given texts, or the reason to leave them out.
 # shaped_the_cost_model: its rows were looked at while the cost model was written, so our errors on them may flatter.
+# ran_other_software: it ran engines or kernels that our environments lack. Its rows are scored, but set no likely range.
 # script:   how `validate --published --scripts` gets the source's own code. `prepare` runs once in its checkout.
 # causes:   why some rows are far off, for docs/accuracy.md.
 
@@ -160,6 +161,7 @@ ColossalAI:
 OPT-Benchmark:
   repository: hpcaitech/OPT-Benchmark
   what_ran: OPT under ZeRO-3 with offload and under early Gemini, in 2022
+  ran_other_software: true
   settings: {dropout: 0.1, checkpoint_impl: transformers, quirks.attention_mask: true, quirks.fp16_loss: true}
   causes:
     OB01 OB03 OB04 OB06: >-
@@ -185,6 +187,7 @@ ao:
 Automodel:
   repository: NVIDIA-NeMo/Automodel
   what_ran: LoRA, experts and pipelines, on NVIDIA's own kernels
+  ran_other_software: true
   # It loads a model in bf16, and trains those weights. Only Transformer Engine's FusedAdam keeps fp32 copies of them.
   settings: {master_weights: bf16}
   rules:

@@ -30,7 +30,7 @@ def memory_of(case: CaseResult) -> Memory | None:
         moment = "when it ran out"
     allocation = "The allocation that made the peak" if case.out_of_memory == "limit" else "The allocation that failed"
     ran_out_early = case.phase in ("setup", "data", "forward")
-    caveat = ", and on the low side, since it ran out before the step's peak" if ran_out_early else ""
+    caveat = ". The real savings may be larger, since the step had not reached its peak" if ran_out_early else ""
     lacking = f" The GPU lacks at least {_size(case.lacking_bytes)}." if case.lacking_bytes else ""
     return Memory(
         total=f"{_size(total)} {moment}",

@@ -63,8 +63,10 @@ def _uncertainty(best: list[Choice]) -> list[str]:
     if seconds := first.step_time_s_interval:
         likely = f"{likely_speeds(first.tokens_per_s, first.step_time_s, seconds)} tokens/s"
         steps = (first.train_time_s or 0) / first.step_time_s
-        likely += f", and {units.between((steps * seconds[0], steps * seconds[1]), units.hours)}" if steps else ""
-        found.append(f"On real GPUs, the table's first row is likely to give {likely}.")
+        likely += (
+            f", and to take {units.between((steps * seconds[0], steps * seconds[1]), units.hours)}" if steps else ""
+        )
+        found.append(f"On real GPUs, the best choice is likely to give {likely}.")
     if first.needed_bytes_interval and first.needed_bytes_interval[1] > (first.card_bytes or 0):
         found.append("Its headroom is less than the error of predicted memory, so confirm that it fits.")
     return found
@@ -80,7 +82,7 @@ def _over_clusters(plan: Plan, free: str) -> list[str]:
     if others and _too_close(plan, others[0], _merit(first) / _merit(others[0])):
         behind = f"{_merit(first) / _merit(others[0]) - 1:.1%} {'more' if first.train_cost else 'longer'}"
         behind = f"{'costs' if first.train_cost else 'takes'} {behind}"
-        sentences.append(f"{others[0].cluster} {behind}, which is inside the prediction's error.")
+        sentences.append(f"{others[0].cluster} {behind}, which is too close to call.")
     sentences += _uncertainty(plan.best)
     unsupported = plan.unsupported or {}
     answered = {choice.cluster for choice in plan.best} | unsupported.keys()
@@ -124,7 +126,7 @@ def _command_sentences(plan: Plan, job: str, free: str) -> list[str]:
         where = f" is on {choice.cluster}, and" if plan.clusters else ""
         change = f" With that command, {choice.changes_learning}." if choice.changes_learning else ""
         speed = f"{units.rate(choice.tokens_per_s)} tokens/s ({plan.source}){_takes(choice)}"
-        sentences += [f"The {role} command that fits with {free}{where} gives {speed}.{change}", *_how_to_run(choice)]
+        sentences += [f"The {role} command that leaves {free}{where} gives {speed}.{change}", *_how_to_run(choice)]
     answered = {choice.cluster for choice in plan.best} | (plan.unsupported or {}).keys()
     unfit = [cluster for cluster in plan.clusters or [] if cluster not in answered]
     return sentences + [f"Nothing fits on {' or '.join(unfit)}."] * bool(unfit) + _uncertainty(plan.best)
@@ -132,7 +134,7 @@ def _command_sentences(plan: Plan, job: str, free: str) -> list[str]:
 
 def plan_sentences(plan: Plan) -> list[str]:
     job = f"{model_name(plan.model)} on {' or '.join(plan.clusters or [f'{plan.world_size} x {plan.device}'])}"
-    free = f"{plan.headroom_frac * 100:g}% of {'each GPU' if plan.clusters else units.size(plan.card_bytes)} free"
+    free = f"{plan.headroom_frac * 100:g}% of each GPU free"
     failed = [each for each in plan.candidates if each.failed]
     unrun = f"{units.count(len(failed), 'set-up')} could not be run"
     failures = [f"{unrun}, such as {_set_up(each, plan)}: {each.fate}" for each in failed[:1]]
@@ -162,8 +164,7 @@ def plan_section(plan: Plan) -> Section:
     accumulates = any((choice.grad_accumulation or 1) > 1 for choice in plan.best)
     rows = [
         {
-            "set-up": (f"{row.cluster}, " if plan.clusters else "")
-            + (_set_up(row, plan) or "its other settings unchanged"),
+            "set-up": (f"{row.cluster}, " if plan.clusters else "") + (_set_up(row, plan) or model_name(plan.model)),
             "batch": str(row.batch_size),
             **({"micro-batches": str(row.grad_accumulation)} if accumulates else {}),
             **cost_cells(row),
@@ -177,8 +178,9 @@ def plan_section(plan: Plan) -> Section:
     launched = {probe.candidate.partition(" batch_size=")[0] for probe in plan.probes} & {
         each.candidate for each in plan.candidates
     }
-    effort = f"Of {units.count(len(plan.candidates), 'set-up')}, {len(launched)} had to be tried, in "
-    effort += f"{units.count(len(plan.probes), 'launch')}."
+    effort = f"The search took {units.count(len(plan.probes), 'launch')}."
+    if ruled_out := len(plan.candidates) - len(launched):
+        effort += f" It ruled out {ruled_out} of {units.count(len(plan.candidates), 'set-up')} without running them."
     candidates = [
         {
             "set-up": _set_up(each, plan),

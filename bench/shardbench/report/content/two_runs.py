@@ -29,6 +29,9 @@ def side_by_side(matches: list[Match], cases_in_b: int, limits: Limits) -> tuple
                 )
             else:
                 sentences.append(verdict.comparison(each.pair, each.after, each.before, runs=(" (B)", " (A)")))
+            if is_judged and not each.pair.fair:
+                changed = ", ".join(d.key for d in each.pair.differences if d.kind == "unfair")
+                sentences[-1] += f" The work changed, in {changed}."
             if varied := [f"{d.key} {d.b} to {d.a}" for d in each.pair.differences if d.kind == "subject"]:
                 sentences[-1] += f" From A to B: {', '.join(varied)}."
         label = each.before.label + (" (predicted)" if each.before.source == "predicted" else "")

@@ -10,7 +10,7 @@ _CAUSES = {
     "memory_traffic": "more time in copies, casts and other memory-bound kernels",
     "communication": "communication",
     "offload": "offloading",
-    "launch": "waiting for the host",
+    "launch": "waiting for the CPU to launch kernels",
     "bubble": "a larger pipeline bubble",
 }
 
