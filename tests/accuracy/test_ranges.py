@@ -86,3 +86,10 @@ def test_no_two_factors_of_the_draws_move_together():
     signs = [[math.copysign(1, math.log(factor)) for factor in column] for column in zip(*DRAWS, strict=True)]
     products = [sum(a * b for a, b in zip(*pair, strict=True)) for pair in itertools.combinations(signs, 2)]
     assert set(products) == set(map(sum, signs)) == {0}
+
+
+def test_a_pipelines_error_widens_only_the_ranges_of_pipelines():
+    plain = [ranges.CheckedRun(str(n), str(n), ["a"], 0, {"peak_reserved_bytes": 0.01}) for n in range(3)]
+    runs = [*plain, ranges.CheckedRun("p", "p", ["a", "a pipeline"], 0, {"peak_reserved_bytes": 0.7})]
+    found = [ranges.widths(traits, 0, runs)["peak_reserved_bytes"] for traits in (["a"], ["a", "a pipeline"])]
+    assert found == pytest.approx([1.01, 1.7])

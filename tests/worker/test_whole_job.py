@@ -113,7 +113,7 @@ def test_a_leak_is_named_with_or_without_a_graph_even_inside_the_model(python_of
         "python long_job.py hidden_leak": line_of(USERS / "long_job.py", "# hidden_leak"),
     }
     commands = {command: {} for command in [*lines, "python leak_outputs.py --fixed"]}
-    commands["python long_job.py hidden_leak"] = {"memory_limit": "4GiB"}
+    commands["python long_job.py hidden_leak"] = {"memory_limit": "3400MiB"}
     *cases, fixed = predict(python_of("examples"), tmp_path, commands).cases()
     for case, line in zip(cases, lines.values(), strict=True):
         assert case["status"] == "oom" and 100 < case["step"] < 160
@@ -159,7 +159,9 @@ def test_how_a_job_ends_decides_what_is_said(real_python, tmp_path):
 @pytest.mark.parametrize("engine", ["scaler", "ddp", "torch-zero", "fsdp", "fsdp2", "gemini", "cai-zero2", "deepspeed"])
 def test_skipping_gives_the_peaks_of_running_every_step(python_of, tmp_path, engine):
     launcher = "python" if engine == "scaler" else "env RANK=0 LOCAL_RANK=0 WORLD_SIZE=8 python"
-    commands = {f"{launcher} varied_job.py {engine}": {"skip_steps": [True, False]}}
+    # The default allocator may add up to 1 MiB to a block, by its history. Under FSDP2 that is 0.16% of the save's peak.
+    alloc_conf = "expandable_segments:True" if engine == "fsdp2" else "default"
+    commands = {f"{launcher} varied_job.py {engine}": {"skip_steps": [True, False], "alloc_conf": alloc_conf}}
     skipping, whole = predict(
         python_of("examples" if engine == "deepspeed" else "cai-latest"), tmp_path, commands
     ).cases()

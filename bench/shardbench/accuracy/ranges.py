@@ -90,6 +90,8 @@ def waiting_frac(times_s: Mapping[Any, float]) -> float:
 def _most_similar(traits: Collection[str], runs: Sequence[CheckedRun]) -> list[CheckedRun]:
     """The runs that differ in the fewest traits, widened until there are enough runs and sources."""
     found: list[CheckedRun] = []
+    if "a pipeline" not in traits:  # a pipeline's errors come from its stages and schedule, which such a case lacks
+        runs = [run for run in runs if "a pipeline" not in run.traits]
     for distance in sorted({len({*traits} ^ {*run.traits}) for run in runs}):
         found += [run for run in runs if len({*traits} ^ {*run.traits}) == distance]
         if len(found) >= _FEWEST_SIMILAR and len({run.source for run in found}) >= _FEWEST_SOURCES:
