@@ -159,7 +159,7 @@ def test_how_a_job_ends_decides_what_is_said(real_python, tmp_path):
 @pytest.mark.parametrize("engine", ["scaler", "ddp", "torch-zero", "fsdp", "fsdp2", "gemini", "cai-zero2", "deepspeed"])
 def test_skipping_gives_the_peaks_of_running_every_step(python_of, tmp_path, engine):
     launcher = "python" if engine == "scaler" else "env RANK=0 LOCAL_RANK=0 WORLD_SIZE=8 python"
-    # The default allocator may add up to 1 MiB to a block, by its history. Under FSDP2 that is 0.16% of the save's peak.
+    # The default allocator may add up to 1 MiB to a block, by its history. Under FSDP2 that shows in the save.
     alloc_conf = "expandable_segments:True" if engine == "fsdp2" else "default"
     commands = {f"{launcher} varied_job.py {engine}": {"skip_steps": [True, False], "alloc_conf": alloc_conf}}
     skipping, whole = predict(
