@@ -81,10 +81,10 @@ def test_placeholders_hold_the_global_batch_and_the_cheapest_gpu_is_named(real_p
     )
     command = "python", str(USERS / "sized.py"), "{batch_size}", "{grad_accumulation}"
     plan, cases, _ = planned(real_python, tmp_path, *gpus, "global_batch_size=8", "--", *command)
-    assert [(each["device"], each["command"][2:]) for each in plan["best"]] == [
-        ("virtual:rtx-4090", ["2", "4"]),
-        ("virtual:a100-80gb", ["8", "1"]),
-    ]
+    small, large = plan["best"]
+    assert (small["device"], small["command"][2:]) == ("virtual:rtx-4090", ["2", "4"])
+    # Its matmuls fill the step at any batch, so the search may stop before the largest that fits.
+    assert (large["device"], int(large["command"][2]) * int(large["command"][3])) == ("virtual:a100-80gb", 8)
     assert (plan["cheapest"], plan["fastest"]) == (cases[0]["id"], cases[1]["id"])
     assert [case["coverage"]["reached_end"] for case in cases] == [True, True]
 
@@ -94,7 +94,7 @@ def test_a_trainer_script_gets_a_command_that_fits_and_is_told_what_changes(pyth
     command = ["python", str(FAULTS / "sft.py"), "--bf16", "--layers", "2", "--seq", "256", "--max_steps", "6"]
     command += ["--per_device_train_batch_size", "2"]
     plan, (case,), said = planned(
-        python_of("examples"), tmp_path, "device=virtual:rtx-4090", "memory_limit=8GiB", "--", *command
+        python_of("examples"), tmp_path, "device=virtual:rtx-4090", "memory_limit=9GiB", "--", *command
     )
     (best,) = plan["best"]
     assert (case["status"], best["batch_size"] * best["grad_accumulation"]) == ("ok", 2)

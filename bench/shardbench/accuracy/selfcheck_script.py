@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH, STEPS = 4, 2048, 16, 8192, 1024, 12
+LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 4, 2048, 16, 8192, 1024
+STEPS = 24  # the timed steps, after the extra warm-up that a script gets when it may capture a CUDA graph
 
 
 def fp8_matmul(a: Tensor, b: Tensor) -> Tensor:
