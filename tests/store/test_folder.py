@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 
 import shardbench
+from shardbench.analysis.regressions import Limits
 from shardbench.app.reports import compare_runs
 from shardbench.cli import main
 from shardbench.cli.results import report
@@ -83,7 +84,7 @@ def test_any_damage_gives_a_result_or_our_own_error(tmp_path, name):
         path.write_bytes(draw.choice([mutated, with_a_value_changed, with_a_value_changed])(whole, draw))
         for use in (
             lambda: report([folder]),
-            lambda: compare_runs(folder, FORMAT_1 / name, None, Console()),
+            lambda: compare_runs(folder, FORMAT_1 / name, Limits(), "text", Console()),
             lambda: shardbench.load(folder).rows(),
         ):
             try:

@@ -81,7 +81,7 @@ def _entries(cases: list[CaseResult]) -> list[CaseEntry]:
 
     def entry(case: CaseResult) -> CaseEntry:
         names = {"model": model_name(case.settings.model), "engine": case.settings.engine}
-        names |= {key: case.variant.get(key, case.settings.flat().get(key, "")) for key in swept}
+        names |= {key: case.variant.get(key) or str(case.settings.flat().get(key, "")) for key in swept}
         torch = case.versions.get("torch", "-").partition("+")[0]
         is_lone_command = commands == [case.id] and is_ok(case)
         logs_matter = case.status in ("crashed", "timeout", "deadlock", "oom") or case.output or is_lone_command
