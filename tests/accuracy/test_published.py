@@ -10,7 +10,7 @@ from shardbench.accuracy.sources import published_sources
 from shardbench.schema.errors import BadInput
 from support.harness import run_cli
 
-QUICK = ["FA02", "FA04", "TT12", "MP03", "QL08", "CC04", "TU01", "LG04"]
+QUICK = ["FA02", "FA04", "TT12", "MP03", "QL08", "CC04", "CG01", "PF02"]
 OOM = ["FA03", "CA07"]
 SLACK = {"step_time_s": 0.01, "peak_allocated_bytes": 0.002, "peak_reserved_bytes": 0.01}
 
