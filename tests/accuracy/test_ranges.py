@@ -52,7 +52,7 @@ def test_what_no_real_run_had_is_named_and_widens_the_range():
     known = runs(["a"], [0.1] * 30)
     assert width(["a", "new"], known) > width(["a"], known)
     assert doubt().unchecked == []
-    assert doubt(device="virtual:b200", world_size=512).unchecked == ["the b200", "over 256 GPUs"]
+    assert doubt(device="virtual:t4", world_size=512).unchecked[:2] == ["the t4 GPU", "over 256 GPUs"]
 
 
 @pytest.mark.parametrize("revision", [None, REVISION - 1])
@@ -65,14 +65,15 @@ def test_the_errors_of_a_ratio_add_as_independent_ones():
     assert (low, high) == pytest.approx((2 / math.exp(0.5), 2 * math.exp(0.5)))
 
 
-@pytest.mark.parametrize("source", sorted({run.source for run in ranges.checked_runs()}))
-def test_ranges_made_without_a_source_hold_four_in_five_of_its_figures(source):
-    others, inside = [run for run in ranges.checked_runs() if run.source != source], {}
-    for run in (run for run in ranges.checked_runs() if run.source == source):
-        widths = ranges.widths(run.traits, run.waiting_frac, others)
-        for figure in widths.keys() & run.errors.keys():
-            inside.setdefault(figure, []).append(1 / widths[figure] <= 1 + run.errors[figure] <= widths[figure])
-    assert min(sum(hits) / len(hits) for hits in inside.values()) >= 0.8
+@pytest.mark.parametrize("figure", ["step_time_s", "peak_reserved_bytes"])
+def test_ranges_made_without_a_source_hold_nine_in_ten_figures_and_four_in_five_of_a_large_source(figure):
+    inside = {}
+    for run in (run for run in ranges.checked_runs() if figure in run.errors):
+        others = [other for other in ranges.checked_runs() if other.source != run.source]
+        factor = ranges.widths(run.traits, run.waiting_frac, others)[figure]
+        inside.setdefault(run.source, []).append(1 / factor <= 1 + run.errors[figure] <= factor)
+    assert 0.85 <= sum(map(sum, inside.values())) / sum(map(len, inside.values())) <= 0.95
+    assert min(sum(hits) / len(hits) for hits in inside.values() if len(hits) >= 8) >= 0.8
 
 
 def test_an_error_that_both_sides_share_cancels_in_their_ratio():

@@ -275,7 +275,8 @@ def test_the_likely_range_of_a_step_of_many_passes_surrounds_its_prediction():
     )
     speeds = units.between(around(choice.tokens_per_s, 1.2), units.rate)
     assert (
-        f"likely to give {speeds} tokens/s, and {units.between(around(choice.train_time_s, 1.2), units.hours)}" in said
+        f"likely to give {speeds} tokens/s, and to take {units.between(around(choice.train_time_s, 1.2), units.hours)}"
+        in said
     )
 
 
