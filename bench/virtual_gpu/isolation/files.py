@@ -11,18 +11,19 @@ from virtual_gpu.hooks.compiler import compiled, sources_in
 from virtual_gpu.isolation.caches import find_caches
 from virtual_gpu.isolation.programs import wrap_programs
 from virtual_gpu.isolation.scratch import SHARED_MEMORY, SHORT_TMP, remove_tree, scratch_folder
+from virtual_gpu.isolation.servers import OVERLAY_LIBRARY
 
 EVERYWHERE = (Path("/"),)
 """As the writable folders, this redirects nothing. What the command reads is still logged."""
 
-_LIBRARY = "libvgpu-overlay.so"
 _SYSTEM = (Path("/dev"), Path("/proc"), Path("/sys"))
 _OWN_CODE = Path(__file__).resolve().parents[2]
 _LONGEST_TMPDIR = 56  # a unix socket's path has 108 bytes, and multiprocessing or torch adds up to 50
 
 
 def overlay_library(cache: Path) -> Path:
-    library = compiled([_LIBRARY], sources_in(Path(__file__).with_name("overlay")), cache).resolve() / _LIBRARY
+    sources = sources_in(Path(__file__).with_name("overlay"))
+    library = compiled([OVERLAY_LIBRARY], sources, cache).resolve() / OVERLAY_LIBRARY
     if re.search(r"[:;]", str(library)):
         raise CannotPredict(f"no library can be preloaded from {library.parent}: use a cache without : or ;")
     return library

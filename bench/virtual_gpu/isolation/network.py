@@ -1,13 +1,10 @@
-"""One rule for every service that has no patch of its own: an HTTP request that writes to another machine is not sent.
+"""One rule for every service that has no patch of its own: an HTTP request that writes to a server is not sent.
 
 The client is told that it succeeded, because an error would be retried or would end the job.
 """
 
-import functools
 import io
-import os
 import re
-import socket
 import sys
 from contextvars import ContextVar
 from typing import Any
@@ -15,6 +12,7 @@ from urllib.parse import urlsplit
 
 from virtual_gpu.hooks.registry import patch
 from virtual_gpu.isolation.notes import tell
+from virtual_gpu.isolation.servers import may_write_to
 
 # Requests that change nothing, although their method says otherwise. They are known by their path.
 _READS = re.compile(
@@ -26,21 +24,6 @@ known_to_read = ContextVar("known_to_read", default=False)
 """Set around a call that its client names as a read, where the request would not show it."""
 
 
-@functools.cache
-def _is_this_machine(host: str) -> bool:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, 80)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)  # which sends nothing, and only chooses the address to send from
-            return probe.getsockname()[0] in (address[0], "127.0.0.1", "::1")
-    except (OSError, UnicodeError):
-        return False
-
-
-def is_allowed(host: str) -> bool:
-    return host in os.environ.get("VGPU_ALLOWED_HOSTS", "").lower().split(",")
-
-
 def blocked_host(method: str, url: str) -> str | None:
     """The host that this request would write to, or None if it may be sent."""
     parts = urlsplit(url)
@@ -48,10 +31,9 @@ def blocked_host(method: str, url: str) -> str | None:
     reads = method in ("GET", "HEAD", "OPTIONS", "PROPFIND") or (method != "DELETE" and _READS.search(parts.path))
     if "/xet-write-token/" in parts.path:  # with that token, hf_xet uploads by a client of its own
         reads = False
-    if reads or known_to_read.get() or not host or is_allowed(host):
+    if reads or known_to_read.get() or not host:
         return None
-    is_the_hub = parts.netloc == urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc  # whose mirror may be local
-    return host if is_the_hub or not _is_this_machine(host) else None
+    return None if may_write_to(host, parts.port or (443 if parts.scheme == "https" else 80)) else host
 
 
 def _status_in_place_of(method: str, url: str) -> int | None:

@@ -1,5 +1,6 @@
 """Says, once for each, which services were held back."""
 
+import os
 from collections.abc import Callable
 
 TO_ALLOW = "only a measured run with write_files=true may reach it"
@@ -13,3 +14,10 @@ def tell(service: str) -> None:
         _told.add(service)
         for listener in listeners:
             listener(service)
+
+
+def tell_the_controller(service: str) -> None:
+    """For a wrapper's short process, which has no listeners."""
+    if log := os.environ.get("VGPU_SERVICES_LOG"):
+        with open(log, "a", encoding="utf-8") as file:  # noqa: PTH123 (pathlib is slow to import)
+            print(service, file=file)

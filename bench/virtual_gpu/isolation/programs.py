@@ -9,12 +9,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from virtual_gpu.isolation.network import blocked_host, is_allowed
-from virtual_gpu.isolation.notes import TO_ALLOW
+from virtual_gpu.isolation import connections
+from virtual_gpu.isolation.network import blocked_host
+from virtual_gpu.isolation.notes import TO_ALLOW, tell_the_controller
+from virtual_gpu.isolation.servers import is_allowed
 
 _SKIPPED = 3
-_WRAPPER = f'#!/bin/sh\n{{judge}} "$@"\ncase $? in 0) exec {{program}} "$@";; {_SKIPPED}) exit 0;; esac\nexit 1\n'
-_JUDGE = f"import sys; sys.path.append(sys.argv.pop(1)); from {__name__} import judge; sys.exit(judge(*sys.argv[1:]))"
+_WRAPPER = f"""{{judge}} "$@"
+case $? in 0) {connections.CHECKED}=1 exec {{program}} "$@";; {_SKIPPED}) exit 0;; esac
+exit 1"""
+_JUDGE = "import sys; sys.path.append(sys.argv.pop(1)); from {module} import judge; sys.exit(judge(*sys.argv[1:]))"
 _LAUNCHERS = ("srun", "sbatch", "pdsh", "mpirun", "mpiexec")
 _ABOUT_ITSELF = {"--version", "--help", "-V"}
 _REMOTE = re.compile(r"(?!-|file:)[^/=\s]*:")  # a URL, host:path or remote:path
@@ -91,14 +95,22 @@ _WRITES: dict[str, Callable[[list[str]], bool]] = {
 }
 
 
+def _judge_of(module: str, *words: str) -> str:
+    """A shell command that calls that module's `judge`."""
+    return shlex.join([sys.executable, "-ISBc", _JUDGE.format(module=module), str(Path(__file__).parents[2]), *words])
+
+
 def wrap_programs(path: str, folder: Path) -> str:
     """Put a wrapper in `folder` for each of those programs that is on `path`, and return the PATH that has them."""
-    folder.mkdir()
+    scripts = {"may-connect": f'exec {_judge_of(connections.__name__)} "$@"'}  # for overlay/connections.c
     for name in _WRITES:
         if program := shutil.which(name, path=path):
-            judge = shlex.join([sys.executable, "-ISBc", _JUDGE, str(Path(__file__).parents[2]), name])
-            (folder / name).write_text(_WRAPPER.format(judge=judge, program=shlex.quote(str(Path(program).absolute()))))
-            (folder / name).chmod(0o755)
+            quoted = shlex.quote(str(Path(program).absolute()))
+            scripts[name] = _WRAPPER.format(judge=_judge_of(__name__, name), program=quoted)
+    folder.mkdir()
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
     return f"{folder}{os.pathsep}{path}"
 
 
@@ -106,9 +118,7 @@ def judge(name: str, *words: str) -> int:
     """The wrapper's instruction: 0 to run the program, _SKIPPED to seem to succeed, and 1 to fail."""
     if (len(words) == 1 and words[0] in _ABOUT_ITSELF) or not _WRITES[name](list(words)):
         return 0
-    if log := os.environ.get("VGPU_SERVICES_LOG"):
-        with Path(log).open("a", encoding="utf-8") as file:
-            print(name, file=file)
+    tell_the_controller(name)
     if name in _LAUNCHERS or name == "docker":  # a job cannot go on without the work that these start
         advice = "To predict, give the number of nodes to torchrun, accelerate, deepspeed or colossalai."
         reason = f"{name} is blocked, since the processes that it starts could change your files."

@@ -18,6 +18,7 @@ _VARIABLES = {
 }
 # For each module, its patch: a file of this package, and a function there.
 _PATCHES = {
+    "socket": "connections.refuse_other_protocols",
     "http.client": "network.skip_http_writes",
     "httpx": "network.skip_httpx_writes",
     "httpx2": "network.skip_httpx2_writes",

@@ -27,7 +27,7 @@ docker pull image, mpirun --version, s5cmd cp s3://b/k -"""
 
 @pytest.mark.parametrize(("calls", "blocked"), [(WRITES, True), (READS, False)], ids=["writes", "reads"])
 def test_only_a_call_that_writes_elsewhere_is_blocked(monkeypatch, calls, blocked):
-    monkeypatch.setattr(network, "_is_this_machine", lambda host: host == "here")
+    monkeypatch.setattr(network, "may_write_to", lambda host, port: host == "here")
     calls = calls.replace("\n", ", ").split(", ")
     assert [call for call in calls if bool(programs.judge(*shlex.split(call))) != blocked] == []
 

@@ -268,10 +268,9 @@ def test_of_awss_other_services_only_reads_are_sent(server, python_of):
 
 
 REQUESTS = f"""
-import os; del os.environ["HF_ENDPOINT"]
 for method, url in [
     *((method, "http://tracker.invalid/hook/secret") for method in ("GET", "POST", "PUT", "PATCH", "DELETE")),
-    ("POST", "http://login.invalid/oauth2/token"), ("POST", "{URL}/reward"), ("POST", "http://judge.invalid/score"),
+    ("POST", "http://login.invalid/oauth2/token"), ("POST", "http://judge.invalid/score"), ("POST", "{URL}/log"),
 ]:
     print(send(method, url))
 """
@@ -306,11 +305,58 @@ send = lambda method, url: asyncio.run(ask(method, url))
 
 
 @pytest.mark.parametrize("client", [*list(CLIENTS)[:-1], pytest.param("aiohttp", marks=pytest.mark.all)])
-def test_a_write_to_another_machine_is_not_sent_and_seems_to_succeed(server, python_of, client):
+def test_a_write_to_a_server_here_or_elsewhere_is_not_sent_and_seems_to_succeed(server, python_of, client):
     python = python_of("trackers") if client == "aiohttp" else sys.executable
     done = server.run(GUARD + CLIENTS[client] + REQUESTS, python, VGPU_ALLOWED_HOSTS="judge.invalid")
-    assert done.stdout.splitlines() == ["404", "held back: tracker.invalid", *["200"] * 4, *["404"] * 3], done.stderr
-    assert server.writes() == ["http://login.invalid/oauth2/token", "/reward", "http://judge.invalid/score"]
+    said = ["404", "held back: tracker.invalid", *["200"] * 4, "404", "404", "held back: 127.0.0.1", "200"]
+    assert done.stdout.splitlines() == said, done.stderr
+    assert server.writes() == ["http://login.invalid/oauth2/token", "http://judge.invalid/score"]
+
+
+OWN_SERVER = """
+import socket, subprocess, sys, time, urllib.error, urllib.request
+server = subprocess.Popen([sys.executable, "-m", "http.server", "-b", "127.0.0.1", "8001"], stdout=subprocess.DEVNULL)
+while socket.socket().connect_ex(("127.0.0.1", 8001)):
+    time.sleep(0.05)
+try: urllib.request.urlopen("http://127.0.0.1:8001/reward", b"1")
+except urllib.error.HTTPError as error: print(error.code)
+print(subprocess.run(["bash", "-c", "echo > /dev/tcp/127.0.0.1/8001"]).returncode)
+server.kill()
+"""
+
+
+def test_a_server_that_the_command_started_is_reached_by_every_client(server, tmp_path):
+    with Overlay(server.variables, tmp_path / "cache", []) as overlay:
+        done = server.run(GUARD + OWN_SERVER, **overlay.variables)
+    assert done.stdout.split() == ["501", "0"], done.stderr  # that server has no POST
+
+
+# bash's /dev/tcp stands for a compiled client. Both speak HTTP only so that the mock can record them.
+OTHER_PROTOCOLS = f"""
+import socket, subprocess
+try:
+    with socket.create_connection(("127.0.0.1", {PORT})) as raw:
+        raw.sendall(b"PUT /python HTTP/1.0\\r\\n\\r\\n"); raw.recv(1)
+except PermissionError as error: print(error.strerror)
+talk = r"exec 3<>/dev/tcp/127.0.0.1/{PORT} && printf 'PUT /compiled HTTP/1.0\\r\\n\\r\\n' >&3 && read <&3"
+subprocess.run(["bash", "-c", talk])
+"""
+
+
+@pytest.mark.parametrize("allowed", ["", "localhost", "*"])
+def test_a_connection_that_could_write_is_refused_unless_its_host_is_allowed(server, tmp_path, allowed):
+    with Overlay(server.variables, tmp_path / "cache", []) as overlay:
+        done = server.run(GUARD + OTHER_PROTOCOLS, **overlay.variables, VGPU_ALLOWED_HOSTS=allowed)
+    assert server.writes() == (["/python", "/compiled"] if allowed else []), done.stderr
+    assert ["export VGPU_ALLOWED_HOSTS=127.0.0.1" in said for said in (done.stdout, done.stderr)] == [not allowed] * 2
+
+
+@pytest.mark.skipif(not shutil.which("curl", path=os.defpath), reason="curl is not installed")
+def test_a_wrapped_program_downloads_and_its_full_path_cannot_upload(server, tmp_path):
+    script = f"import os; os.system('curl -s {URL}/bucket/data; {shutil.which('curl', path=os.defpath)} -d x {URL}/a')"
+    with Overlay(server.variables, tmp_path / "cache", []) as overlay:
+        done = server.run(script, **overlay.variables)
+    assert (done.stdout, server.asked) == ("weights", [("GET", "/bucket/data")]), done.stderr
 
 
 def test_a_write_through_a_proxys_tunnel_is_not_sent(server):

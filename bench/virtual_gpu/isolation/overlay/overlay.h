@@ -102,6 +102,9 @@ int remove_entry(int folder, const char *name, int flags);
 int rename_entry(int old_folder, const char *old, int new_folder, const char *new, unsigned flags);
 int link_entry(int old_folder, const char *old, int new_folder, const char *new, int flags);
 
+/* connections.c */
+bool may_connect(int descriptor, const void *address, unsigned size, void *caller);
+
 /* listing.c */
 typedef int visitor(const char *name, ino_t inode, unsigned char type, void *context);
 int each_real_entry(const char *folder, visitor *visit, void *context);

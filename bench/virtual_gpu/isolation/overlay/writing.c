@@ -189,6 +189,7 @@ HOOK(int, bind, int socket, const struct sockaddr_un *address, unsigned size) {
   return length < 0 ? -1 : REAL(bind)(socket, address, length);
 }
 HOOK(int, connect, int socket, const struct sockaddr_un *address, unsigned size) {
+  if (!may_connect(socket, address, size, __builtin_return_address(0))) return done(-EACCES);
   struct sockaddr_un moved;
   int length = done(socket_address(&address, size, false, &moved));
   return length < 0 ? -1 : REAL(connect)(socket, address, length);

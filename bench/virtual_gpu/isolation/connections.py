@@ -1,0 +1,70 @@
+"""Refuses a TCP connection whose reads cannot be told from its writes, such as a database's or a mail server's.
+
+This file covers Python's sockets. overlay/connections.c covers compiled clients, and asks `judge`.
+"""
+
+import errno
+import os
+import re
+import sys
+from types import FrameType
+from typing import Any
+
+from virtual_gpu.hooks.registry import patch
+from virtual_gpu.isolation.notes import tell, tell_the_controller
+from virtual_gpu.isolation.servers import may_write_to
+
+CHECKED = "VGPU_CONNECTIONS_CHECKED"
+"""Set for a program whose arguments have shown that it only reads."""
+
+_GO_BETWEENS = re.compile(r"(socket|ssl|asyncio|socks)(\.|$)")
+_HTTP_CLIENTS = r"(pip\._vendor\.)?(http|urllib3|httpcore2?|anyio|aiohttp|aiohappyeyeballs)"  # see network.py
+_LAUNCHERS = r"torch|accelerate|deepspeed|colossalai|lightning\w*"  # which test whether a port is free
+_MAY_CONNECT = re.compile(rf"({_HTTP_CLIENTS}|{_LAUNCHERS})(\.|$)")
+
+
+def _why_blocked(host: str, port: int) -> str:
+    reason = f"The connection to port {port} of {host} was blocked, because it could change data there"
+    return f"{reason}. To allow it, export VGPU_ALLOWED_HOSTS={host}"
+
+
+def _client() -> str:
+    """The module that asks for the connection."""
+    frame: FrameType | None = sys._getframe()
+    while frame and ((module := frame.f_globals.get("__name__", "")) == __name__ or _GO_BETWEENS.match(module)):
+        frame = frame.f_back
+    return module if frame else ""
+
+
+@patch
+def refuse_other_protocols() -> None:
+    """Every client that is written in Python connects through one of these two methods. All versions."""
+    socket: Any = sys.modules["socket"]
+    own, own_ex = socket.socket.connect, socket.socket.connect_ex
+
+    def is_blocked(connection: Any, address: Any) -> bool:
+        is_tcp = connection.family in (socket.AF_INET, socket.AF_INET6) and connection.type == socket.SOCK_STREAM
+        if not is_tcp or CHECKED in os.environ or _MAY_CONNECT.match(_client()):
+            return False
+        if blocked := not may_write_to(address[0] or "localhost", address[1]):
+            tell(address[0])
+        return blocked
+
+    def connect(connection: Any, address: Any) -> None:
+        if is_blocked(connection, address):
+            raise PermissionError(errno.EACCES, _why_blocked(*address[:2]))
+        own(connection, address)
+
+    def connect_ex(connection: Any, address: Any) -> Any:
+        return errno.EACCES if is_blocked(connection, address) else own_ex(connection, address)
+
+    socket.socket.connect, socket.socket.connect_ex = connect, connect_ex
+
+
+def judge(address: str, port: str) -> None:
+    """Print `yes` if a compiled client may connect."""
+    if may_write_to(address, int(port)):
+        print("yes")
+    else:
+        tell_the_controller(address)
+        print(f"{_why_blocked(address, int(port))}.", file=sys.stderr)
