@@ -75,6 +75,14 @@ def test_two_runs_that_predict_the_same_at_once_leave_one_whole_entry(launches):
     assert len(list((cache_dir() / "predictions").iterdir())) == 1
 
 
+def test_a_package_that_was_edited_in_place_is_predicted_anew(launches):
+    (source := launches.package.with_name("engine.py")).touch()
+    assert [launches.was_kept(), launches.was_kept()] == [False, True]
+    os.utime(source, (0, source.stat().st_mtime + 1))
+    cache._latest_edit.cache_clear()  # as in the next run
+    assert not launches.was_kept()
+
+
 def test_another_price_is_the_same_prediction(launches):
     launches.was_kept()
     assert launches.was_kept(replace(SPEC, settings=replace(SETTINGS, train_tokens=10**9, price_per_gpu_hour=2.0)))

@@ -62,8 +62,20 @@ def _source(with_cost_constants: bool) -> str:
     return _digest([text(path) for path in files if path.suffix in (".py", ".c", ".h", ".cpp")])
 
 
+@functools.cache
+def _latest_edit(site: Path) -> int:
+    """When a Python file of an environment was last modified, since people do patch a library in place."""
+    latest = 0
+    for _, folders, names, folder in os.fwalk(site):
+        folders[:] = set(folders) - {"__pycache__", "include", "tests"}
+        sources = (os.stat(name, dir_fd=folder, follow_symlinks=False) for name in names if name.endswith(".py"))
+        latest = max([latest, *(source.st_mtime_ns for source in sources)])
+    return latest
+
+
 def _software(python: Path | None) -> list[object]:
-    packages = sorted(map(str, python.parent.parent.glob("lib/python*/site-packages/*.dist-info"))) if python else []
+    sites = python.parent.parent.glob("lib/python*/site-packages") if python else []
+    packages = [(sorted(map(str, site.glob("*.dist-info"))), _latest_edit(site)) for site in sites]
     variables = sorted(pair for pair in os.environ.items() if READ_BY_LIBRARIES.match(pair[0]))
     return [_source(with_cost_constants=False), packages, variables]
 
