@@ -15,8 +15,10 @@ def bubble(case):
 
 
 def test_torchs_schedules_and_deepspeeds_have_their_bubbles(python_of, tmp_path):
-    kinds = "GPipe", "1F1B", "Interleaved1F1B", "deepspeed"
-    cases = predict(python_of("examples"), tmp_path, {f"{FOUR} pipelines.py {kind}": {} for kind in kinds}).cases()
+    commands = [f"{FOUR} pipelines.py {kind}" for kind in ("GPipe", "1F1B", "Interleaved1F1B", "deepspeed")]
+    # On one communicator, the receives that this schedule posts early hold up the sends behind them.
+    commands[2] = f"env TORCH_DISTRIBUTED_PIPELINE_PER_EDGE_P2P=1 {commands[2]}"
+    cases = predict(python_of("examples"), tmp_path, {command: {} for command in commands}).cases()
     seen = [(case["status"], case["tokens_per_step"], case["coverage"]["ranks_run"], findings(case)) for case in cases]
     assert seen == [("ok", 8 * 8192, [0, 1, 2, 3], {})] * 4
     gpipe, one_f_one_b, interleaved, deepspeed = cases
