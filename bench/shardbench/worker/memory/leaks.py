@@ -76,7 +76,8 @@ def find_kept_tensors(
     largest = sorted(keepers, key=lambda pair: -size(pair[1]))[:3]
     if any(getattr(keeper, "maxlen", None) and size(kept) >= least_bytes for keeper, kept in largest[:1]):
         return None
-    leaks = (heap.leak(keeper, kept, LOSE_THE_TENSOR) for keeper, kept in largest if size(kept) >= least_bytes)
+    harmless = LOSE_THE_TENSOR | {"cuda" if device == "cpu" else "cpu"}  # a copy elsewhere does not fill `device`
+    leaks = (heap.leak(keeper, kept, harmless) for keeper, kept in largest if size(kept) >= least_bytes)
     return next((leak for leak in leaks if leak["kept_at"]), UNPLACED)
 
 
