@@ -48,7 +48,8 @@ def test_a_regression_is_never_also_too_close_to_call(case):
     after = replace(at_speeds(case, 90, 120, 70), peak_allocated_bytes=2 * case.peak_allocated_bytes)
     matches = match([at_speeds(case, 100, 130, 80)], [after])
     assert "too close to call" in side_by_side(matches, 1, Limits())[1][0]
-    assert side_by_side(matches, 1, Limits(0.05, 0.05))[1] == [f"{case.label} has regressed."]
+    check = Check(matches, 1, Limits(0.05, 0.05))
+    assert side_by_side(matches, 1, check.limits)[1] == [] and check.conclusions[0].startswith("Regression in")
 
 
 def test_changed_work_fails_unless_it_is_accepted(case):

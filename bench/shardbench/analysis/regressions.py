@@ -42,7 +42,7 @@ class Match:
             return f"it is now {self.after.status if self.after else 'missing'}"
         if not (self.pair.fair or limits.accepts_changed_work):
             changed = ", ".join(each.key for each in self.pair.differences if each.kind == "unfair")
-            return f"the work differs in {changed}. If that is meant, give --accept-changed-work"
+            return f"the work differs in {changed}. If that is intended, add --accept-changed-work"
         found = (
             [f"{1 - self.pair.speed_ratio:.1%} slower"] if self._is_slower(limits) and self.slowdown_is_certain else []
         )

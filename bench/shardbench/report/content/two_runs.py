@@ -4,13 +4,17 @@ from shardbench.analysis.regressions import Limits, Match
 from shardbench.report import units
 from shardbench.report.content import verdict
 from shardbench.report.content.model import Row
-from shardbench.schema.results import CaseResult, is_ok
+from shardbench.schema.results import CaseResult, Comparison, DifferenceKind, is_ok
 
 
 def _figures(case: CaseResult | None) -> str:
     if case is None or case.status != "ok":
         return case.status if case else "missing"
     return f"{units.rate(case.tokens_per_s)}, {units.size(case.peak_allocated_bytes)}"
+
+
+def _changes(pair: Comparison, kind: DifferenceKind) -> str:
+    return ", ".join(f"{each.key} went from {each.b} to {each.a}" for each in pair.differences if each.kind == kind)
 
 
 def side_by_side(matches: list[Match], cases_in_b: int, limits: Limits) -> tuple[list[Row], list[str]]:
@@ -23,17 +27,14 @@ def side_by_side(matches: list[Match], cases_in_b: int, limits: Limits) -> tuple
             ratios = (each.pair.speed_ratio, each.pair.memory_ratio, each.pair.reserved_ratio)[: len(columns)]
             is_judged = each.pair.fair or limits.accepts_changed_work
             changes = ["not fair" if not is_judged else f"{ratio - 1:+.1%}" if ratio else "-" for ratio in ratios]
-            if is_judged and any(other.regression(limits) for other in matches):  # whose lines then give the verdict
-                sentences.append(
-                    f"{each.before.label} {'has regressed' if each.regression(limits) else 'is within the limits'}."
-                )
-            else:
-                sentences.append(verdict.comparison(each.pair, each.after, each.before, runs=(" (B)", " (A)")))
-            if is_judged and not each.pair.fair:
-                changed = ", ".join(d.key for d in each.pair.differences if d.kind == "unfair")
-                sentences[-1] += f" The work changed, in {changed}."
-            if varied := [f"{d.key} {d.b} to {d.a}" for d in each.pair.differences if d.kind == "subject"]:
-                sentences[-1] += f" From A to B: {', '.join(varied)}."
+            said = []
+            if not each.pair.fair:
+                said.append(f"The two runs of {each.before.label} did different work: {_changes(each.pair, 'unfair')}.")
+            elif not any(other.regression(limits) for other in matches):  # or `against_limits` gives the verdict
+                said.append(verdict.comparison(each.pair, each.after, each.before, runs=(" (B)", " (A)")))
+            if varied := _changes(each.pair, "subject"):
+                said.append(f"For {each.before.label}, {varied}.")
+            sentences += [" ".join(said)] if said else []
         label = each.before.label + (" (predicted)" if each.before.source == "predicted" else "")
         sides = {f"A: {speed}, peak": _figures(each.before), f"B: {speed}, peak": _figures(each.after)}
         rows.append({"case": label} | sides | dict(zip(columns, changes, strict=True)))
