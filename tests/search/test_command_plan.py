@@ -119,6 +119,7 @@ def test_a_second_model_is_the_first_remedy_and_training_arguments_can_be_replac
     assert "(the second LlamaForCausalLM)" in [holder["module"] for holder in dpo["peak_holders"]]
     assert [each["change"].split()[0] for each in sft["remedies"]][:1] == ["A"]
     assert not [each for each in sft["remedies"] if each["change"].startswith(("Halving", "Checkpointing"))]
+    assert [each["change"].split()[0] for each in sft["remedies"]][-2:] == ["Fine-tuning", "Keeping"]
     assert 2**30 < sft["lacking_bytes"] < 12 * 2**30
 
 
@@ -128,3 +129,25 @@ def test_offloading_is_the_first_remedy_for_gemini(real_python, tmp_path):
     (case,) = predict(real_python, tmp_path, {command: {"alloc_conf": "expandable_segments:True"}}).cases()
     changes = [remedy["change"] for remedy in case["remedies"]]
     assert "offload_optim_frac=1" in changes[0] and not [each for each in changes if "expandable" in each]
+
+
+TWO_WAYS = """
+import sys, torch
+model = torch.nn.Linear(8192, 8192, device="cuda", dtype=getattr(torch, sys.argv[1]))
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(6):
+    model(torch.randn(64, 8192, device="cuda", dtype=model.weight.dtype)).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.all
+@pytest.mark.parametrize(("limit", "chosen"), [("8GiB", "float32"), ("1900MiB", "bfloat16")])
+def test_a_variable_that_changes_what_is_learned_wins_only_if_nothing_else_fits(real_python, tmp_path, limit, chosen):
+    (tmp_path / "train.py").write_text(TWO_WAYS)
+    settings = "device=virtual:rtx-4090", f"memory_limit={limit}", "vars.dtype=float32,bfloat16"
+    plan, _, said = planned(real_python, tmp_path, *settings, "--", "python", "train.py", "{dtype}")
+    assert plan["best"][0]["command"][-1] == chosen and "the weights are kept in bf16, and not in fp32" in said
+    assert "samples/s" in said and "tokens/s" not in said
+    assert len(list(tmp_path.glob("run/probes/*"))) == 3  # each value once, and the choice's whole job
+    assert ("It was not chosen" in said) == (chosen == "float32")

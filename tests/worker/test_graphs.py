@@ -25,3 +25,22 @@ def test_a_missing_package_that_needs_a_gpu_to_build_is_named(real_python, tmp_p
     (tmp_path / "needs.py").write_text("from flash_attn import flash_attn_func")
     (case,) = predict(real_python, tmp_path, {"python needs.py": {}}).cases()
     assert case["status"] == "unsupported" and "needs flash-attn" in case["reason"] and "sdpa" in case["reason"]
+
+
+SHORT = """
+import torch
+model = torch.nn.Linear(4096, 4096, device="cuda")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(5):
+    model(torch.randn(64, 4096, device="cuda")).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_short_script_that_only_mentions_graphs_is_predicted_like_one_that_does_not(real_python, tmp_path):
+    (tmp_path / "plain.py").write_text(SHORT)
+    (tmp_path / "mentions.py").write_text(f"MODES = 'default', 'reduce-overhead'{SHORT}")
+    plain, mentions = predict(real_python, tmp_path, {"python plain.py": {}, "python mentions.py": {}}).cases()
+    assert (mentions["status"], mentions["coverage"]["reached_end"], findings(mentions)) == ("ok", True, {})
+    assert mentions["peak_allocated_bytes"] == plain["peak_allocated_bytes"]
+    assert mentions["step_time_s"] == pytest.approx(plain["step_time_s"], rel=0.01)

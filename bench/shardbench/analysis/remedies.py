@@ -57,7 +57,23 @@ def remedies_for(held: Held, settings: Settings, phase: str | None = None, has_a
         text = re.sub(r",?$", rf"{flags}\g<0>", words, count=1) if has_a_trainer else words
         needs_more_gpus = f"world_size={2 * ranks}" in setting
         found.append((needs_more_gpus, -size, Remedy(text if settings.command else setting, round(size))))
-    return [remedy for *_, remedy in sorted(found, key=lambda each: each[:2])]
+    last = _changes_to_the_weights(held) if of_the_phase is _changes else ()
+    ordered = [remedy for *_, remedy in sorted(found, key=lambda each: each[:2])]
+    return ordered + [Remedy(words, round(size)) for words, size in last if size >= least]
+
+
+def _changes_to_the_weights(held: Held) -> Iterator[tuple[str, float]]:
+    """Changes to a script that save much and alter its results the most, so they are listed last."""
+    savable = held.get("savable", {})
+    learning, moments = held.get("learning", {}), savable.get("moments_bytes", 0)
+    gradients = moments / 2
+    if 2 * learning.get("trainable_parameters", 0) > learning.get("parameters", 0):
+        yield "Fine-tuning with LoRA, which changes what is learned,", moments + gradients
+    if learning.get("master_dtype") == "fp32" and savable.get("engine") in ("none", "ddp", "fsdp", "fsdp2"):
+        yield (
+            "Keeping the weights in bf16, which changes what is learned,",
+            (savable.get("state_bytes", 0) + gradients) / 2,
+        )
 
 
 def _changes_to_an_evaluation(held: Held, refused: list[Holder], _: Settings) -> Iterator[tuple[str, str, float]]:

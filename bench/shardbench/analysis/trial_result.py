@@ -111,6 +111,8 @@ def _with_ranges(result: TrialResult, settings: Settings) -> TrialResult:
 def _at_failure(result: TrialResult, trial: TrialRecords) -> TrialResult:
     rank = trial.by_rank.get(result.rank or 0, trial.ranks[0])  # which has the failure of any rank of a script
     records: list[Held] = [*rank.failed, *(rank.inspected if result.out_of_memory == "limit" else [])]
+    if records and "learning" in records[0]:
+        result = replace(result, effective=records[0]["learning"] | result.effective)
     if not records or "holders" not in records[0]:
         return result
     if "trainer" in result.effective and "savable" in records[0]:  # a pass may have more, as with DPO's pairs

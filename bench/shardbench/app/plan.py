@@ -112,7 +112,7 @@ def plan(sweep: Sweep, options: PlanOptions, to: Destination) -> FinishedRun:
             record.candidates = [_fate(planner, each) for planner in planners for each in planner.candidates]
             record.probes = [probe for planner in planners for probe in planner.probes]
             folder.write_searches(Searches(plan=record))
-            progress.show(len(record.probes), sum(planner.set_ups_left for planner in planners), record.best_so_far)
+            progress.show(len(record.probes), sum(planner.set_ups_left for planner in planners), record)
 
         def planner_for(group: list[Candidate]) -> Planner:
             budget = Budget(card_bytes_of(group[0].settings, run), options.headroom_frac, options.host_bytes)

@@ -78,13 +78,15 @@ class _CommandPlan:
         self.record.candidates = list(map(_outcome, self._choices))
         self._run.folder.write_searches(Searches(plan=self.record))
         left = sum(not choice.failure and choice.bounds.next() is not None for choice in self._choices)
-        fitted = [(p.candidate, p.tokens_per_s) for p in self.record.probes if p.status == "ok" and p.tokens_per_s]
-        self._progress.show(len(self.record.probes), left, max(fitted, key=lambda pair: pair[1], default=None))
+        self._progress.show(len(self.record.probes), left, self.record)
 
     def _launch(self, probes: list[Probe]) -> list[Probed]:
         run, budget = self._run, self._budget(probes[0].settings)
         done = FolderProber(run.folder, run.launcher, self._to.log, budget.verdict, self._at_once)(probes)
-        self.record.probes += (plan_probe(probed, probe.label) for probe, probed in zip(probes, done, strict=True))
+        for probe, probed in zip(probes, done, strict=True):
+            if probed.folder not in [earlier.folder for earlier in self.record.probes]:
+                self.record.probes.append(plan_probe(probed, probe.label))
+            self.record.unit = probed.result.effective.get("unit", self.record.unit)
         self.save()
         return done
 
@@ -94,7 +96,9 @@ class _CommandPlan:
         if "grad_accumulation" in self._used and self._global_batch:
             first = replace(first, grad_accumulation=max(1, self._global_batch // chosen(first.world_size, 1)))
         label = naming.label(first, naming.variant(first, self._swept))
-        (probed,) = self._launch([Probe(f"{label} batch_size=1" if has_a_batch else label, first_steps(first))])
+        (probed,) = self._launch(
+            [Probe(f"{label} batch_size=1" if has_a_batch else f"{label} as given", first_steps(first))]
+        )
         ranks = chosen((probed.result.settings or first).world_size, 1)
         cluster = _Cluster(f"{ranks} x {first.device}", ranks, probed.result, [])
         if probed.result.status not in ("ok", "oom"):
@@ -108,7 +112,10 @@ class _CommandPlan:
             raise BadInput(f"a global batch of {self._global_batch} cannot be shared evenly among {ranks} ranks.")
         share = self._global_batch // ranks if self._global_batch else None
         batches = self._batches(share, bool(trainer)) if trainer or has_a_batch else [1]
-        choices = [CommandChoice(case, naming.variant(case, self._swept), batches, share, trainer) for case in cases]
+        choices = [
+            CommandChoice(case, naming.variant(case, self._swept), batches, share, trainer, probed.result.effective)
+            for case in cases
+        ]
         return cluster._replace(choices=choices)
 
     def _batches(self, share: int | None, has_a_trainer: bool) -> list[int]:
@@ -155,7 +162,7 @@ class _CommandPlan:
         run.read_results()
         record.best = [replace(choice, case=case_id) for (choice, _), case_id in zip(choices, ids, strict=True)]
         first, settings = record.best[0], choices[0][1].whole_job.settings
-        record.fastest = max(record.best, key=lambda choice: choice.tokens_per_s).case
+        record.fastest = max(record.best, key=lambda choice: (not choice.changes_learning, choice.tokens_per_s)).case
         record.cheapest = None if settings.price_per_gpu_hour == AUTO else first.case
         record.device, record.world_size = settings.device, first.world_size or 1
         record.card_bytes = self._budget(settings).card_bytes
@@ -182,9 +189,9 @@ class _CommandPlan:
         )
 
 
-def _rank(choice: Choice, answer: Answer) -> tuple[float, float]:
+def _rank(choice: Choice, answer: Answer) -> tuple[bool, float, float]:
     price = chosen(answer.choice.case.price_per_gpu_hour, 0) * (choice.world_size or 1)
-    return price / choice.tokens_per_s, -choice.tokens_per_s
+    return bool(choice.changes_learning), price / choice.tokens_per_s, -choice.tokens_per_s
 
 
 def _outcome(choice: CommandChoice) -> CandidateOutcome:
@@ -193,7 +200,10 @@ def _outcome(choice: CommandChoice) -> CandidateOutcome:
     if not choice.best:
         fate = "no batch fits" if choice.bounds.too_big == 1 else "estimated to be no faster"
         return CandidateOutcome(choice.label, None, None, False, fate)
-    return CandidateOutcome(choice.label, choice.best[0], choice.best[1].tokens_per_s, False, "its first steps fit")
+    batch, probe = choice.best
+    return CandidateOutcome(
+        choice.label, batch, probe.tokens_per_s, False, "its first steps fit", choice.changes_learning
+    )
 
 
 def plan_command(sweep: Sweep, options: PlanOptions, to: Destination) -> FinishedRun:

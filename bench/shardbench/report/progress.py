@@ -10,6 +10,7 @@ from shardbench.report import units
 from shardbench.report.content.coverage import PHASE_NAMES
 from shardbench.schema.records import KEPT, SIMULATED, StoredCase
 from shardbench.schema.results import TrialResult
+from shardbench.schema.searches import Plan
 from shardbench.schema.settings import Settings
 from shardbench.store.folder import Trial
 
@@ -111,11 +112,11 @@ class PlanProgress:
         self._console, self._began = console, time.monotonic()
         self._shown = self._began
 
-    def show(self, launches: int, set_ups_left: int, best: tuple[str, float] | None) -> None:
+    def show(self, launches: int, set_ups_left: int, plan: Plan) -> None:
         if (now := time.monotonic()) - self._shown < _BETWEEN_LINES_S or not launches:
             return
-        self._shown = now
-        leader = f"the best is {best[0]}, at {units.rate(best[1])} tokens/s" if best else "nothing has fitted"
+        self._shown, best = now, plan.best_so_far
+        leader = f"the best is {best[0]}, at {units.rate(best[1])} {plan.speed_unit}" if best else "nothing has fitted"
         left = _left(_LAUNCHES_PER_SET_UP * max(1, set_ups_left) * (now - self._began) / launches)
         done, open_ones = units.count(launches, "launch"), units.count(set_ups_left, "set-up")
         rest = f"That leaves {open_ones} to try" if set_ups_left else "It remains to be confirmed"

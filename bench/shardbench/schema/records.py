@@ -217,6 +217,7 @@ class Leak(TypedDict):
 
 
 class Held(TypedDict, total=False):
+    learning: Effective  # of a script that ran out of memory: its optimizer, its weights' dtype and its size
     """The holders of memory at the peak of the traced step, or at a failure."""
 
     holders: list[Holder]

@@ -118,6 +118,7 @@ class CandidateOutcome:
     tokens_per_s: float | None
     failed: bool
     fate: str
+    changes_learning: str | None = optional()
 
 
 @dataclass(frozen=True)
@@ -150,11 +151,18 @@ class Plan:
     accelerate: Choice | None = optional()  # what accelerate.yaml sets up
     accelerate_differences: list[str] | None = optional()  # where training under that file departs from the plan
     accelerate_lacks: str | None = optional()  # why that is not the choice
+    unit: str | None = optional()  # of a command's speed
+
+    @property
+    def speed_unit(self) -> str:
+        return f"{self.unit or 'tokens'}/s"
 
     @property
     def best_so_far(self) -> tuple[str, float] | None:
         """The fastest candidate that has fitted, and its speed."""
-        fitted = ((each.candidate, each.tokens_per_s) for each in self.candidates if each.tokens_per_s)
+        fitted = (
+            (each.candidate, each.tokens_per_s) for each in self.probes if each.status == "ok" and each.tokens_per_s
+        )
         return max(fitted, key=lambda pair: pair[1], default=None)
 
     def source_of(self, probe: PlanProbe) -> Source:

@@ -5,9 +5,10 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from shardbench.schema import commands, naming
-from shardbench.schema.records import TrainerFacts
+from shardbench.schema.records import Effective, TrainerFacts
 from shardbench.schema.results import OkTrial, TrialResult
 from shardbench.schema.settings import Settings
 from shardbench.search.bounds import Bounds
@@ -15,6 +16,11 @@ from shardbench.search.bounds import Bounds
 BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 CHECKPOINTING, EVALUATION_BATCH = "gradient_checkpointing", "per_device_eval_batch_size"
 _FULL_SIZE_ADAM = re.compile(r"adamw_(hf|torch|torch_fused|apex_fused)")
+_LEARNING = {  # by the key of `effective` that shows it
+    "optimizer_class": "the optimizer is {}, and not {}",
+    "trainable_parameters": "{:,} parameters are trained, and not {:,}",
+    "master_dtype": "the weights are kept in {}, and not in {}",
+}
 
 
 def with_flags(command: str, flags: dict[str, str]) -> str:
@@ -38,6 +44,7 @@ class CommandChoice:
     batches: list[int]
     samples_per_rank: int | None  # in a step. None where the global batch is not held
     trainer: TrainerFacts | None = None  # where the plan sets a Trainer's arguments itself
+    as_given: Effective = field(default_factory=Effective)  # what the command did with the first of each variable
     arguments: dict[str, str] = field(default_factory=dict)  # those beside its batch
     finished: dict[int, OkTrial] = field(default_factory=dict)  # the probes that fit, by batch
     failure: TrialResult | None = None
@@ -53,15 +60,23 @@ class CommandChoice:
 
     @property
     def changes_learning(self) -> str | None:
-        if not (self.trainer and "optim" in self.arguments):
+        if self.trainer and "optim" in self.arguments:
+            return f"the optimizer is {self.arguments['optim']}, and not {self.trainer['optim']}"
+        if not (probe := next(iter(self.finished.values()), None)):
             return None
-        return f"the optimizer is {self.arguments['optim']}, and not {self.trainer['optim']}"
+        before, now = cast(dict[str, object], self.as_given), cast(dict[str, object], probe.effective)
+        changed = [key for key in _LEARNING if before.get(key) and now.get(key) and before[key] != now[key]]
+        return "; ".join(_LEARNING[key].format(now[key], before[key]) for key in changed) or None
 
     @property
     def takes_flags(self) -> bool:
         """Whether words at the command's end reach the script's parser, as they may not through a shell."""
         through_a_shell = any(re.fullmatch(r"(.*/)?(ba|z)?sh|.*\.sh", word) for word in shlex.split(self.case.command))
         return bool(self.trainer and self.trainer["from_the_command_line"]) and not through_a_shell
+
+    def label_at(self, batch: int) -> str:
+        has_a_batch = self.trainer or "batch_size" in commands.keys_used(self.case.flat())
+        return f"{self.label} batch_size={batch}" if has_a_batch else self.label
 
     def accumulation(self, batch: int) -> int:
         return self.samples_per_rank // batch if self.samples_per_rank else self.case.grad_accumulation

@@ -26,7 +26,10 @@ def first_steps(settings: Settings) -> Settings:
 
 
 class CommandPlanner:
-    """Probes run only the first steps. The fastest that fits must then get through the whole job."""
+    """Probes run only the first steps. The fastest that fits must then get through the whole job.
+
+    A choice that changes what is learned wins only if no other fits.
+    """
 
     def __init__(self, choices: list[CommandChoice], launch: Launch, usable_bytes: float, at_once: int) -> None:
         self._choices, self._launch, self._usable_bytes, self._at_once = choices, launch, usable_bytes, at_once
@@ -34,15 +37,13 @@ class CommandPlanner:
     def search(self) -> Answer | None:
         while True:
             while wave := self._next_probes():
-                probes = [
-                    Probe(f"{each.label} batch_size={batch}", first_steps(each.at(batch))) for each, batch in wave
-                ]
+                probes = [Probe(each.label_at(batch), first_steps(each.at(batch))) for each, batch in wave]
                 for (choice, batch), probed in zip(wave, self._launch(probes), strict=True):
                     self._learn(choice, batch, probed)
             fitting = [(choice, *best) for choice in self._choices if (best := choice.best)]
             if not fitting:
                 return None
-            choice, batch, _ = max(fitting, key=lambda each: each[2].tokens_per_s)
+            choice, batch, _ = max(fitting, key=lambda each: (not each[0].changes_learning, each[2].tokens_per_s))
             if (whole := self._follow_the_whole_job(choice, batch)).status == "ok":
                 return Answer(choice, batch, whole)
             self._learn(choice, batch, whole)
@@ -50,7 +51,7 @@ class CommandPlanner:
     def _follow_the_whole_job(self, choice: CommandChoice, batch: int) -> Probed:
         """An evaluation that does not fit is given smaller batches, since that changes nothing that is learned."""
         while True:
-            (probed,) = self._launch([Probe(f"{choice.label} batch_size={batch} whole job", choice.at(batch))])
+            (probed,) = self._launch([Probe(f"{choice.label_at(batch)}, to the end of the job", choice.at(batch))])
             fullest = max(probed.result.phases or [], key=lambda each: each["peak_allocated_bytes"] or 0, default=None)
             phase = probed.result.phase if probed.status == "oom" else fullest and fullest["name"]
             if not (choice.trainer and probed.status in TOO_BIG and phase == "evaluate"):
@@ -98,7 +99,8 @@ class CommandPlanner:
         twins = self._twins(choice) if choice.is_checkpointed else []
         if any(twin.best and twin.bounds.fitting >= choice.bounds.too_big - 1 for twin in twins):
             return True
-        fastest = max((best[1].tokens_per_s for other in self._choices if (best := other.best)), default=0)
+        rivals = (other for other in self._choices if choice.changes_learning or not other.changes_learning)
+        fastest = max((best[1].tokens_per_s for other in rivals if (best := other.best)), default=0)
         splits = ((probe, probe.step_time_split_s or {}) for probe in choice.finished.values())
         return any(
             probe.tokens_per_s * probe.step_time_s < fastest * split.get("compute", 0) for probe, split in splits

@@ -222,15 +222,16 @@ class RunFolder:
     def probe(self, label: str, settings: Settings) -> Trial:
         """The finished probe with these settings, or a new one."""
         name, probes = naming.safe_name(label), self.path / "probes"
-        # Found by what it was told, since the digest in its name changes whenever a release adds a setting.
-        for spec in probes.glob(f"{name}_*/1/spec.json"):
+        digest = hashlib.sha256(to_json(sorted(settings.flat().items())).encode()).hexdigest()[:8]
+        # Also found by its name and what it was told, since the digest changes whenever a release adds a setting.
+        for spec in (*probes.glob(f"{name}_*/1/spec.json"), *probes.glob(f"*_{digest}/1/spec.json")):
             with contextlib.suppress(BadInput), reading(spec):
                 case = StoredCase(spec.parents[1].name, settings, {}, None)
                 told = Spec.read(spec).settings
-                told = replace(told, microbatches=chosen(told.microbatches, 1))  # absent before there were pipelines
+                if not settings.command:  # our loop's probes had no `microbatches` before there were pipelines
+                    told = replace(told, microbatches=chosen(told.microbatches, 1))
                 if told == settings and (trial := _read_trial(case, 0, spec.parent)).outcome:
                     return trial
-        digest = hashlib.sha256(to_json(sorted(settings.flat().items())).encode()).hexdigest()[:8]
         case = StoredCase(f"{name}_{digest}", settings, {}, None)
         return Trial(case, 0, _vacated(probes / case.id / "1"))
 

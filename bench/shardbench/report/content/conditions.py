@@ -114,12 +114,13 @@ def _observed(case: CaseResult) -> str | None:
 
 def _held_back(cases: list[CaseResult]) -> str | None:
     files = list(dict.fromkeys(path for case in cases for path in case.effective.get("held_back_files", [])))
-    parts = list(dict.fromkeys(name for case in cases for name in case.effective.get("held_back_services", [])))
+    services = list(dict.fromkeys(name for case in cases for name in case.effective.get("held_back_services", [])))
+    sentences = [f"The script's requests to {', '.join(services)} were blocked."] if services else []
     if files:
         more = len(files) - _MOST_FILES_NAMED
         named = ", ".join(short_path(Path(file)) for file in files[:_MOST_FILES_NAMED])
-        parts.append(f"changes to {named}" + (f" and {units.count(more, 'more file')}" if more > 0 else ""))
-    to_allow = (
-        "" if all(case.settings.virtual for case in cases) else " A measured run allows them with write_files=true."
-    )
-    return f"To spare your files and trackers, these were blocked: {'; '.join(parts)}.{to_allow}" if parts else None
+        named += f" and {units.count(more, 'more file')}" if more > 0 else ""
+        sentences.insert(0, f"Your files are unchanged: the script's writes to {named} went to a scratch folder.")
+    is_measured = any(not case.settings.virtual for case in cases)
+    to_allow = " With write_files=true, a measured run really saves and logs." * is_measured
+    return " ".join(sentences) + to_allow if sentences else None

@@ -4,7 +4,7 @@ from shardbench.report import units
 from shardbench.report.content.coverage import peak_place
 from shardbench.report.content.model import Memory
 from shardbench.schema.records import SMALLER, Holder
-from shardbench.schema.results import CaseResult
+from shardbench.schema.results import CaseResult, Remedy
 
 _MOST_NAMED = 3
 
@@ -20,6 +20,12 @@ def _place(holder: Holder) -> str:
     return f"{_size(holder['bytes'])} of {part}{within}" + (f" at {where}" if where else "")
 
 
+def _remedy(remedy: Remedy, lacking_bytes: int | None) -> str:
+    """Only a lower bound on the shortfall is known, so no remedy is promised to be enough."""
+    too_little = ", which is not enough by itself" if remedy.saves_bytes < (lacking_bytes or 0) else ""
+    return f"{remedy.change} would save about {_size(remedy.saves_bytes)}{too_little}"
+
+
 def memory_of(case: CaseResult) -> Memory | None:
     holders, failed = case.peak_holders or [], case.failed_allocation
     if not holders and not failed:
@@ -30,7 +36,7 @@ def memory_of(case: CaseResult) -> Memory | None:
         moment = "when it ran out"
     allocation = "The allocation that made the peak" if case.out_of_memory == "limit" else "The allocation that failed"
     ran_out_early = case.phase in ("setup", "data", "forward")
-    caveat = ". The real savings may be larger, since the step had not reached its peak" if ran_out_early else ""
+    caveat = ", on the low side since the step had not reached its peak" if ran_out_early else ""
     lacking = f" The GPU lacks at least {_size(case.lacking_bytes)}." if case.lacking_bytes else ""
     return Memory(
         total=f"{_size(total)} {moment}",
@@ -46,5 +52,5 @@ def memory_of(case: CaseResult) -> Memory | None:
         ],
         largest=[_place(holder) for holder in holders if holder["module"] != SMALLER][:_MOST_NAMED],
         remedies_heading=f"What would help (estimates{caveat}):",
-        remedies=[f"{remedy.change} would save about {_size(remedy.saves_bytes)}" for remedy in case.remedies or []],
+        remedies=[_remedy(remedy, case.lacking_bytes) for remedy in case.remedies or []],
     )

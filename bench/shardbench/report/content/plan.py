@@ -1,5 +1,6 @@
 """What `plan` chose, how sure that is, and what else it tried."""
 
+import re
 import shlex
 
 from shardbench.accuracy.ranges import paired_range, ratio_range
@@ -16,7 +17,8 @@ _ERROR_WITHOUT_RANGES = 0.08  # the median error of the cost model that made the
 def _set_up(row: Choice | CandidateOutcome | Fewest | PlanProbe, plan: Plan) -> str:
     """A set-up's label without the model, and for a choice without its cluster, which is shown beside it."""
     label = (row.candidate or "").removeprefix(model_name(plan.model)).strip()
-    return label_without(label, "device", "world_size") if isinstance(row, Choice) else label
+    label = re.sub(r"^(\S+) (?=\S+=)", r"\1 with ", label) if "=" not in label.split(" ")[0] else label
+    return label_without(label, "device", "world_size").removesuffix(" with") if isinstance(row, Choice) else label
 
 
 def _nothing_fits(plan: Plan, job: str, free: str) -> list[str]:
@@ -27,7 +29,7 @@ def _nothing_fits(plan: Plan, job: str, free: str) -> list[str]:
         sentences.append(f"{_set_up(closest, plan)} runs in {size}, so a lower --headroom would let it through.")
     if fewest and fewest.world_size:
         how = _set_up(fewest, plan)
-        sentences.append(f"The fewest GPUs that would do are {fewest.world_size} (predicted), with {how}.")
+        sentences.append(f"The fewest GPUs that would do are {fewest.world_size} (predicted), running {how}.")
     elif fewest and plan.status == "oom":
         sentences.append(f"No number of GPUs up to {fewest.most_tried:,} would do (predicted).")
     return sentences
@@ -40,7 +42,7 @@ def _takes(choice: Choice) -> str:
 
 def _run(choice: Choice, plan: Plan) -> str:
     micro_batches = f" in {choice.grad_accumulation} micro-batches" if (choice.grad_accumulation or 1) > 1 else ""
-    speed = f"{units.rate(choice.tokens_per_s)} tokens/s ({plan.source})"
+    speed = f"{units.rate(choice.tokens_per_s)} {plan.speed_unit} ({plan.source})"
     return f"{_set_up(choice, plan)} at batch_size={choice.batch_size}{micro_batches}: {speed}{_takes(choice)}."
 
 
@@ -58,10 +60,10 @@ def _too_close(plan: Plan, other: Choice, lead: float) -> bool:
     return plan.source == "predicted" and 1 / lead > 1 - _ERROR_WITHOUT_RANGES
 
 
-def _uncertainty(best: list[Choice]) -> list[str]:
-    first, found = best[0], list[str]()
+def _uncertainty(plan: Plan) -> list[str]:
+    first, found = plan.best[0], list[str]()
     if seconds := first.step_time_s_interval:
-        likely = f"{likely_speeds(first.tokens_per_s, first.step_time_s, seconds)} tokens/s"
+        likely = f"{likely_speeds(first.tokens_per_s, first.step_time_s, seconds)} {plan.speed_unit}"
         steps = (first.train_time_s or 0) / first.step_time_s
         likely += (
             f", and to take {units.between((steps * seconds[0], steps * seconds[1]), units.hours)}" if steps else ""
@@ -76,14 +78,16 @@ def _over_clusters(plan: Plan, free: str) -> list[str]:
     by_case = {choice.case: choice for choice in plan.best}
     roles = {"cheapest": plan.cheapest, "fastest": plan.fastest}
     roles = {"cheapest and fastest": plan.fastest} if plan.cheapest == plan.fastest else roles
-    sentences = [f"The {role} is {by_case[c].cluster}, with {_run(by_case[c], plan)}" for role, c in roles.items() if c]
+    sentences = [
+        f"The {role} is {by_case[c].cluster}, running {_run(by_case[c], plan)}" for role, c in roles.items() if c
+    ]
     sentences.append(f"Each row ran {plan.confirmed_steps} steps with at least {free}.")
     first, *others = plan.best
     if others and _too_close(plan, others[0], _merit(first) / _merit(others[0])):
         behind = f"{_merit(first) / _merit(others[0]) - 1:.1%} {'more' if first.train_cost else 'longer'}"
         behind = f"{'costs' if first.train_cost else 'takes'} {behind}"
-        sentences.append(f"{others[0].cluster} {behind}, which is too close to call.")
-    sentences += _uncertainty(plan.best)
+        sentences.append(f"{others[0].cluster} {behind}. That is inside the error, so either may win on real GPUs.")
+    sentences += _uncertainty(plan)
     unsupported = plan.unsupported or {}
     answered = {choice.cluster for choice in plan.best} | unsupported.keys()
     unfit = [cluster for cluster in plan.clusters or [] if cluster not in answered]
@@ -115,6 +119,17 @@ def _in_python(text: str) -> str:
     return text if text.isdigit() else text.title() if text in ("true", "false") else f'"{text}"'
 
 
+def _faster_with_other_learning(plan: Plan) -> list[str]:
+    to_beat = max(choice.tokens_per_s for choice in plan.best)
+    chosen = {choice.candidate for choice in plan.best}
+    return [
+        f"{each.candidate} gives {units.rate(each.tokens_per_s)} {plan.speed_unit} in its first steps. "
+        f"It was not chosen, because it changes what is learned: {each.changes_learning}."
+        for each in plan.candidates
+        if each.changes_learning and (each.tokens_per_s or 0) > to_beat and each.candidate not in chosen
+    ]
+
+
 def _command_sentences(plan: Plan, job: str, free: str) -> list[str]:
     by_case, first = {choice.case: choice for choice in plan.best}, plan.best[0]
     sentences = []
@@ -125,11 +140,12 @@ def _command_sentences(plan: Plan, job: str, free: str) -> list[str]:
     for role, choice in ((role, choice) for role, choice in roles.items() if choice):
         where = f" is on {choice.cluster}, and" if plan.clusters else ""
         change = f" With that command, {choice.changes_learning}." if choice.changes_learning else ""
-        speed = f"{units.rate(choice.tokens_per_s)} tokens/s ({plan.source}){_takes(choice)}"
+        speed = f"{units.rate(choice.tokens_per_s)} {plan.speed_unit} ({plan.source}){_takes(choice)}"
         sentences += [f"The {role} command that leaves {free}{where} gives {speed}.{change}", *_how_to_run(choice)]
+    sentences += _faster_with_other_learning(plan)
     answered = {choice.cluster for choice in plan.best} | (plan.unsupported or {}).keys()
     unfit = [cluster for cluster in plan.clusters or [] if cluster not in answered]
-    return sentences + [f"Nothing fits on {' or '.join(unfit)}."] * bool(unfit) + _uncertainty(plan.best)
+    return sentences + [f"Nothing fits on {' or '.join(unfit)}."] * bool(unfit) + _uncertainty(plan)
 
 
 def plan_sentences(plan: Plan) -> list[str]:
@@ -157,7 +173,7 @@ def plan_sentences(plan: Plan) -> list[str]:
             f"The first {len(close) + 1} are within {max(gap, 0.001):.1%} of each other, which is inside the "
             "prediction's error. On real GPUs any of them may be the fastest."
         )
-    return sentences + _uncertainty(plan.best) + failures
+    return sentences + _uncertainty(plan) + failures
 
 
 def plan_section(plan: Plan) -> Section:
@@ -168,7 +184,7 @@ def plan_section(plan: Plan) -> Section:
             "batch": str(row.batch_size),
             **({"micro-batches": str(row.grad_accumulation)} if accumulates else {}),
             **cost_cells(row),
-            "tokens/s": units.rate(row.tokens_per_s),
+            plan.speed_unit: units.rate(row.tokens_per_s),
             "GPU used": units.size(row.needed_bytes),
             "headroom": f"{1 - row.needed_bytes / (row.card_bytes or plan.card_bytes):.0%}",
             "host RAM": units.size(row.host_bytes),
@@ -186,11 +202,14 @@ def plan_section(plan: Plan) -> Section:
             "set-up": _set_up(each, plan),
             "outcome": each.fate,
             "best batch tried": units.number(each.batch_size),
-            "tokens/s": units.rate(each.tokens_per_s),
+            plan.speed_unit: units.rate(each.tokens_per_s),
         }
         for each in sorted(plan.candidates, key=lambda each: -(each.tokens_per_s or 0))
     ]
-    probes = [probe_row(each.candidate, "batch_size", each) | {"source": plan.source_of(each)} for each in plan.probes]
+    probes = [
+        probe_row(each.candidate, "batch_size", each, plan.speed_unit) | {"source": plan.source_of(each)}
+        for each in plan.probes
+    ]
     unchecked = never_checked(choice.unchecked for choice in plan.best)
     details = {"Every set-up": candidates, "Probes": probes}
     return Section(

@@ -27,6 +27,7 @@ class CapturedSteps:
         self.capturing: CapturedStep | None = None
         self.extra_warmups = 0
         self.is_expected = False  # as it is once the script has made a pool for graphs
+        self.waited: list[dict[str, Any]] = []  # the records of the extra warm-up steps before any capture
         self._captured_in_this_step = self._has_captured = False
 
     def begin(self, graph: Any) -> None:
@@ -36,6 +37,7 @@ class CapturedSteps:
         """A graph with no part of a step does not count. Libraries capture an empty one to keep their pool alive."""
         if self.capturing and (is_inside_a_model or self.capturing != CapturedStep()):
             self._captured_in_this_step = self._has_captured = True
+            self.waited.clear()
         self.capturing = None
 
     def end_step(self, is_the_last_warmup: bool) -> bool:
@@ -46,3 +48,13 @@ class CapturedSteps:
         repeats = captured or (not self._has_captured and (self.is_expected or bool(_SIGNS.search(users_source()))))
         self.extra_warmups += repeats
         return repeats
+
+    def note_waited(self, record: dict[str, Any]) -> None:
+        if not self._has_captured:
+            self.waited.append(record)
+
+    def give_up_waiting(self, wanted: int) -> list[dict[str, Any]]:
+        """The script has ended with no capture, so its last extra warm-up steps count as ordinary ones after all."""
+        steps = self.waited[-wanted:]
+        self.extra_warmups -= len(steps)
+        return steps

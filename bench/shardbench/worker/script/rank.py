@@ -334,13 +334,13 @@ class ScriptRank:
         self.step_ended(counters.get(_PEAKS[0], 0))
         if self.computation and not (inputs.was_replayed and not self._needs_a_traced_step()):
             self._inspect(self.computation, inputs, counters)
+        ended = _EndedStep(clock, inputs, {"step": self.recorded_step, **counters, **self.recorder.read_monitors()})
         if self.settings.virtual and self.graphs.end_step(self.recorded_step == self.settings.warmup_steps - 1):
+            self.graphs.note_waited(self._whole_record(ended))
             self.step, self.computation = self.step + 1, None
             self.recorder.write_provisional()
             return False
-        self._unwritten.append(
-            _EndedStep(clock, inputs, {"step": self.recorded_step, **counters, **self.recorder.read_monitors()})
-        )
+        self._unwritten.append(ended)
         self.is_provisional = (self.step == 0 or self.is_provisional) and self.cycle.awaits_an_optimizer()
         self.step, self.computation = self.step + 1, None
         if self.is_provisional:
@@ -365,13 +365,20 @@ class ScriptRank:
         if self.recorder.on_cuda and self.settings.memory_snapshot:
             self.recorder.save_snapshot()
 
+    def _whole_record(self, ended: _EndedStep) -> dict[str, Any]:
+        record = ended.record | ended.inputs.read(self._ranks_per_batch) | ended.clock.times()
+        return record | {"loss_tokens": self.world().ranks_per_node}  # the loss is a mean over ranks
+
     def _write_steps(self, wait: bool) -> None:
         while self._unwritten and self._unwritten[0].clock.has_ended(wait):
-            clock, inputs, record = self._unwritten.popleft()
-            if record["step"] < self.settings.total_steps:
-                record |= {**inputs.read(self._ranks_per_batch), **clock.times()}
-                record["loss_tokens"] = self.world().ranks_per_node  # the loss is a mean over ranks
-                self.recorder.write_step(record, is_compiled(self.state.models))
+            if (ended := self._unwritten.popleft()).record["step"] < self.settings.total_steps:
+                self.recorder.write_step(self._whole_record(ended), is_compiled(self.state.models))
+
+    def _write_steps_that_waited_for_a_graph(self) -> None:
+        first = self.recorded_step
+        if (wanted := self.settings.total_steps - first) > 0:
+            for step, record in enumerate(self.graphs.give_up_waiting(wanted), first):
+                self.recorder.write_step(record | {"step": step}, is_compiled(self.state.models))
 
     def _write_inspected(self) -> None:
         assert self._inspected
@@ -405,6 +412,9 @@ class ScriptRank:
             return
         vars(error)["_observed"] = True
         failure = self.recorder.describe_failure(error, self._held_at_failure)
+        if failure["status"] == "oom" and self.state.models:
+            with contextlib.suppress(Exception):  # an engine that has failed may be half built
+                failure["learning"] = self.state.learning()
         if not isinstance(error, Unsupported):
             failure["reason"] += _users_line(error) + ("" if failure["status"] == "oom" else self.hint(error))
         self._failure, self.computation = failure, None
@@ -447,6 +457,7 @@ class ScriptRank:
             self.finish(self.progress.finished_early)
         elif self.recorder.records:
             self._write_steps(wait=True)
+            self._write_steps_that_waited_for_a_graph()
             if self.recorded_step > self.settings.warmup_steps and self._inspected:
                 self._write_inspected()
                 self.finish(None)

@@ -6,13 +6,13 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from shardbench.schema.records import Savable
+from shardbench.schema.records import Effective, Savable
 from shardbench.worker import readback
 from shardbench.worker.dtypes import dtype_name
 from shardbench.worker.memory.weights import state_of, weights_of
@@ -24,6 +24,7 @@ from virtual_gpu.hooks.storages import local
 Role = Literal["model", "other model", "optimizer", "wrapper"]
 _HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay", "momentum")
 _COLOSSALAI_PLUGINS = {"GeminiPlugin": "gemini", "LowLevelZeroPlugin": "cai-zero", "HybridParallelPlugin": "cai-zero"}
+_LEARNING = ("optimizer_class", "master_dtype", "parameters", "trainable_parameters")
 _WITH_OWN_KERNELS = re.compile("(Hybrid|Fused|CPU|DeepSpeedCPU)?AdamW?")
 
 
@@ -54,6 +55,18 @@ def _sizes(modules: list[nn.Module]) -> Iterator[tuple[int, bool]]:
                 packed.numel() if packed else getattr(parameter, "ds_numel", parameter.numel()),
                 parameter.requires_grad,
             )
+
+
+def _class_names(optimizers: list[torch.optim.Optimizer]) -> str:
+    names = dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)
+    return "+".join("Adam" if _WITH_OWN_KERNELS.fullmatch(name) else name for name in names)
+
+
+def _commonest_dtype(weights: list[torch.Tensor]) -> str | None:
+    elements: Counter[torch.dtype] = Counter()
+    for weight in weights:
+        elements[weight.dtype] += local(weight).numel()
+    return dtype_name(elements.most_common(1)[0][0]) if elements else None
 
 
 def _read_back(engine: str, read: Callable[[Any], dict[str, Any]], source: Any) -> dict[str, Any]:
@@ -163,30 +176,37 @@ class TrainingState:
             found |= {"engine": _COLOSSALAI_PLUGINS[type(plugin).__name__], "offloads": bool(offloads or is_automatic)}
         return found
 
+    def learning(self) -> Effective:
+        """What decides what the model learns. Before the first update, the optimizer has not been seen at work."""
+        seen = self.read()
+        if not self.optimizers:
+            built = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.optim.Optimizer)]
+            seen["optimizer_class"] = _class_names([each for each in built if "optimizer" not in vars(each)])
+            if seen["engine"] in ("none", "ddp"):  # any other may give its optimizer copies in another dtype
+                seen["master_dtype"] = _commonest_dtype([own for own in self._own_parameters() if own.requires_grad])
+        return cast(Effective, {key: seen[key] for key in _LEARNING if seen.get(key)})
+
     def _optimizer(self) -> dict[str, Any]:
         if not self.optimizers:
             return {"optimizer_state_elements": 0}
         first, state = self.optimizers[0], state_of(self.optimizers)
         group, name = first.param_groups[0] if first.param_groups else first.defaults, type(first).__name__
         values = {key: group.get(f"initial_{key}", group[key]) for key in _HYPERPARAMETERS if key in group}
-        names = dict.fromkeys(type(optimizer).__name__ for optimizer in self.optimizers)
         with_state = [(key, own) for optimizer in self.optimizers for key, own in optimizer.state.items() if own]
         elements = sum(
             max((local(t).numel() for t in own.values() if torch.is_tensor(t)), default=0) for _, own in with_state
         )
-        dtypes: Counter[torch.dtype] = Counter()
-        for weight in self._optimized() or [key for key, _ in with_state]:  # ZeRO-3 empties its groups between steps
-            dtypes[weight.dtype] += local(weight).numel()
+        weights = self._optimized() or [key for key, _ in with_state]  # ZeRO-3 empties its groups between steps
         if self._find("GeminiDDP") and state:  # whose optimizer's parameters are emptied between steps
-            dtypes = Counter({state[0].dtype: 1})
+            weights = state[:1]
         kernel = "fused" if group.get("fused") else "loop" if group.get("foreach") is False else "default"
         return {
             "optimizer": {key: float(value) if torch.is_tensor(value) else value for key, value in values.items()},
-            "optimizer_class": "+".join("Adam" if _WITH_OWN_KERNELS.fullmatch(each) else each for each in names),
+            "optimizer_class": _class_names(self.optimizers),
             "optimizer_kernel": f"torch-{kernel}" if type(first).__module__.startswith("torch.") else name,
             "optimizer_state_elements": elements,
             "optimizer_state_bytes": round(sum(local(t).numel() * t.element_size() for t in state) / (elements or 1)),
-            "master_dtype": dtype_name(dtypes.most_common(1)[0][0]) if dtypes else None,
+            "master_dtype": _commonest_dtype(weights),
         }
 
     def _engine(self) -> dict[str, Any]:
