@@ -21,7 +21,7 @@ def predict(python, folder, commands):
     config = {"env": str(python), "device": "virtual:a100-40gb", "wandb.mode": "disabled", "whole_job_timeout_s": 3600}
     (folder / "config.yaml").write_text(yaml.safe_dump(config | {"cases": cases}))
     run = run_cli("config.yaml", out=folder / "run", cwd=folder, env={"MARK": str(folder), "COLUMNS": "400"})
-    assert survivors(folder) == []
+    assert survivors(folder) == [] and "Report: " in run.stdout, run.stderr
     return run
 
 

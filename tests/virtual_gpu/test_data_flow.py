@@ -22,8 +22,10 @@ DECIDES = [
     "k = int(keep.sum())  # read\ny = torch.topk(x, k=k)  # decides",
     "scores = x.tolist()  # download\nrows = [i for i, s in enumerate(scores) if s > 0]  # decides",
     "if gate.item() > 0: y = F.log_softmax(x)  # read, decides",
+    "for k in ks: losses[k] = loss.item()  # read\nif losses.mean() < best: save()  # decides",
 ]
 ONLY_LOGS = [
+    "for k in ks: losses[k] = loss.item()  # read\nif len(losses) > losses.shape[0]: save(losses.mean())",
     "stats = {'loss': loss.item(), 'step': step}  # read\nif stats['step'] % 10 == 0: save()",
     "losses.append(loss.item())  # read\nif losses and len(losses) % 10 == 0: save(np.mean(losses))",
     "n = norm.item()  # read\nif n > 1:\n  for p in model.parameters(): p.grad.mul_(1 / n)",
@@ -64,3 +66,8 @@ def test_a_returned_value_is_followed_into_the_caller_and_its_neighbours_are_not
     assert follow_read(str(file), 2, False) == (None, {0})
     assert follow_result(str(file), 3, "step", frozenset([0])).deciding_line == 5
     assert follow_result(str(file), 6, "step", frozenset([WHOLE])).deciding_line == 6
+
+
+def test_a_returned_container_that_was_filled_with_it_is_followed(tmp_path):
+    (file := tmp_path / "train.py").write_text("def losses():\n  out[split] = loss.item()\n  return out")
+    assert follow_read(str(file), 2, False) == (None, {WHOLE})

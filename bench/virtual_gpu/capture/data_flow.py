@@ -116,6 +116,7 @@ class _Follower:
         self.sources: set[ast.AST] = set()
         self._holders: set[tuple[ast.AST | None, str]] = set()
         self._collections: set[str] = set()  # lists and meters that it was added to
+        self._filled: set[tuple[ast.AST | None, str]] = set()  # containers with it at an index that varies
         self._dict_keys: set[object] = set()  # under which it was put into any dict
 
     def _key(self, node: ast.AST) -> tuple[ast.AST | None, str]:
@@ -127,6 +128,8 @@ class _Follower:
             return node is not None
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and self._key(node) in self._holders:
             return True
+        if isinstance(node, ast.Subscript | ast.Attribute) and self._key(node.value) in self._filled:
+            return getattr(node, "attr", None) not in _SAY_NOTHING_OF_VALUES
         if (
             isinstance(node, ast.Subscript)
             and isinstance(node.slice, ast.Constant)
@@ -166,6 +169,8 @@ class _Follower:
                 self._assign(*pair)
         elif self.carries(value):
             self.give(target)
+            if isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Constant):
+                self._filled.add(self._key(target.value))
 
     def _pass_arguments(self, call: ast.Call) -> None:
         given = {place: value for place, value in enumerate(call.args) if self.carries(value)}
@@ -216,7 +221,9 @@ class _Follower:
         returned: set[int] = set()
         for value in (node.value for node in self._scopes if isinstance(node, ast.Return)):
             places = enumerate(value.elts) if isinstance(value, ast.Tuple) else [(WHOLE, value)]
-            returned |= {place for place, part in places if self.carries(part)}
+            returned |= {
+                place for place, part in places if part and (self.carries(part) or self._key(part) in self._filled)
+            }
         return Flow(min(lines, default=None), frozenset(returned))
 
 

@@ -87,6 +87,7 @@ class Overlay(contextlib.ExitStack):
             str(path)
             for path in paths
             if "__pycache__" not in path.parts and not _is_within(path, caches)
+            if path.parent.name != "refs" or not _is_within(path, self.caches.downloads)  # the Hub's own bookkeeping
             if path.parent != shared_memory or os.path.lexists(path)
         )
 

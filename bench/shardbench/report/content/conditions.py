@@ -89,7 +89,7 @@ def _meanings(cases: list[CaseResult]) -> list[str]:
 
 def _observed(case: CaseResult) -> str | None:
     seen = case.effective
-    if "parameters" not in seen:
+    if "passes_per_step" not in seen:  # no step was traced
         return None
     trains, shape, micro_batches = seen["trainable_parameters"], seen.get("input_shape"), seen["passes_per_step"]
     stages, bubble_s = seen.get("pipeline_parallel"), (case.step_time_split_s or {}).get("bubble", 0)
