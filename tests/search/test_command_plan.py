@@ -65,6 +65,21 @@ def test_an_evaluation_that_does_not_fit_gets_a_smaller_batch():
     assert (answer.batch, answer.choice.arguments) == (32, {"per_device_eval_batch_size": "2"})
 
 
+@pytest.mark.parametrize(
+    ("now", "said"),
+    [
+        ({"parameters": 50, "trainable_parameters": 50}, None),  # a pipeline's first stage
+        ({"trainable_parameters": 1}, "a few of the parameters are trained, and not most"),
+        ({"optimizer_class": "AdamW8bit"}, "the optimizer is AdamW8bit, and not Adam"),
+    ],
+)
+def test_what_changes_learning(now, said):
+    given = {"parameters": 100, "trainable_parameters": 100, "optimizer_class": "Adam"}
+    probe = TrialResult(status="ok", repeat=1, launch="", wall_s=0, process_peak_bytes=0, effective=given | now)
+    choice = CommandChoice(Settings(command="python t.py"), {}, [1], None, as_given=given, finished={1: probe})
+    assert choice.changes_learning == said
+
+
 def planned(python, folder, *words):
     run = run_cli("plan", f"env={python}", "wandb.mode=disabled", "--out", folder / "run", *words, cwd=folder)
     run.folder = folder / "run"  # --out must come before the command
@@ -119,7 +134,7 @@ def test_a_second_model_is_the_first_remedy_and_training_arguments_can_be_replac
     assert "(the second LlamaForCausalLM)" in [holder["module"] for holder in dpo["peak_holders"]]
     assert [each["change"].split()[0] for each in sft["remedies"]][:1] == ["A"]
     assert not [each for each in sft["remedies"] if each["change"].startswith(("Halving", "Checkpointing"))]
-    assert [each["change"].split()[0] for each in sft["remedies"]][-2:] == ["Fine-tuning", "Keeping"]
+    assert [each["change"].split()[0] for each in sft["remedies"]][-2:] == ["LoRA,", "Keeping"]
     assert 2**30 < sft["lacking_bytes"] < 12 * 2**30
 
 
@@ -129,6 +144,13 @@ def test_offloading_is_the_first_remedy_for_gemini(real_python, tmp_path):
     (case,) = predict(real_python, tmp_path, {command: {"alloc_conf": "expandable_segments:True"}}).cases()
     changes = [remedy["change"] for remedy in case["remedies"]]
     assert "offload_optim_frac=1" in changes[0] and not [each for each in changes if "expandable" in each]
+
+
+@pytest.mark.all
+def test_an_oom_in_set_up_still_shows_what_would_have_been_learned(real_python, tmp_path):
+    (tmp_path / "big.py").write_text("import torch; model = torch.nn.Linear(2**17, 2**17); model.cuda()")
+    (case,) = predict(real_python, tmp_path, {"python big.py": {}}).cases()
+    assert (case["status"], case["phase"], case["effective"]["master_dtype"]) == ("oom", "setup", "fp32")
 
 
 TWO_WAYS = """

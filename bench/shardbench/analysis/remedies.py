@@ -43,7 +43,7 @@ def lacking_bytes(held: Held, settings: Settings) -> int | None:
 
 
 def remedies_for(held: Held, settings: Settings, phase: str | None = None, has_a_trainer: bool = False) -> list[Remedy]:
-    """Changes that would save memory, largest first, except that those which need more GPUs come last.
+    """Changes that would save memory, largest first. More GPUs, LoRA and bf16 weights come last.
 
     Savings count the failed allocation and what would follow.
     """
@@ -68,7 +68,7 @@ def _changes_to_the_weights(held: Held) -> Iterator[tuple[str, float]]:
     learning, moments = held.get("learning", {}), savable.get("moments_bytes", 0)
     gradients = moments / 2
     if 2 * learning.get("trainable_parameters", 0) > learning.get("parameters", 0):
-        yield "Fine-tuning with LoRA, which changes what is learned,", moments + gradients
+        yield "LoRA, if this is fine-tuning, which changes what is learned,", moments + gradients
     if learning.get("master_dtype") == "fp32" and savable.get("engine") in ("none", "ddp", "fsdp", "fsdp2"):
         yield (
             "Keeping the weights in bf16, which changes what is learned,",

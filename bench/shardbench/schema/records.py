@@ -217,9 +217,9 @@ class Leak(TypedDict):
 
 
 class Held(TypedDict, total=False):
-    learning: Effective  # of a script that ran out of memory: its optimizer, its weights' dtype and its size
     """The holders of memory at the peak of the traced step, or at a failure."""
 
+    learning: Effective  # of a script that ran out of memory: its optimizer, its weights' dtype and its size
     holders: list[Holder]
     setup_holders: list[Holder]  # if building the model took more
     allocation: Holder | None  # the one that failed, or on CPU that made the peak

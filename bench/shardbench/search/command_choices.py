@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 from shardbench.schema import commands, naming
 from shardbench.schema.records import Effective, TrainerFacts
@@ -16,11 +15,18 @@ from shardbench.search.bounds import Bounds
 BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 CHECKPOINTING, EVALUATION_BATCH = "gradient_checkpointing", "per_device_eval_batch_size"
 _FULL_SIZE_ADAM = re.compile(r"adamw_(hf|torch|torch_fused|apex_fused)")
-_LEARNING = {  # by the key of `effective` that shows it
-    "optimizer_class": "the optimizer is {}, and not {}",
-    "trainable_parameters": "{:,} parameters are trained, and not {:,}",
-    "master_dtype": "the weights are kept in {}, and not in {}",
-}
+_FEW_TRAINED = 0.5  # of the parameters. Counts cannot be compared, since a pipeline's are of its first stage
+
+
+def _what_is_learned(seen: Effective) -> dict[str, str | None]:
+    """By the words for it. None is unknown."""
+    trained, total = seen.get("trainable_parameters"), seen.get("parameters")
+    share = None if not (trained and total) else "a few" if trained < _FEW_TRAINED * total else "most"
+    return {
+        "the optimizer is {}, and not {}": seen.get("optimizer_class"),
+        "{} of the parameters are trained, and not {}": share,
+        "the weights are kept in {}, and not in {}": seen.get("master_dtype"),
+    }
 
 
 def with_flags(command: str, flags: dict[str, str]) -> str:
@@ -60,13 +66,12 @@ class CommandChoice:
 
     @property
     def changes_learning(self) -> str | None:
-        if self.trainer and "optim" in self.arguments:
-            return f"the optimizer is {self.arguments['optim']}, and not {self.trainer['optim']}"
-        if not (probe := next(iter(self.finished.values()), None)):
-            return None
-        before, now = cast(dict[str, object], self.as_given), cast(dict[str, object], probe.effective)
-        changed = [key for key in _LEARNING if before.get(key) and now.get(key) and before[key] != now[key]]
-        return "; ".join(_LEARNING[key].format(now[key], before[key]) for key in changed) or None
+        probe = next(iter(self.finished.values()), None)
+        before, now = self.as_given.copy(), probe.effective.copy() if probe else Effective()
+        if self.trainer and "optim" in self.arguments:  # by the names that the user would write
+            before["optimizer_class"], now["optimizer_class"] = self.trainer["optim"], self.arguments["optim"]
+        pairs = zip(_what_is_learned(before).items(), _what_is_learned(now).values(), strict=True)
+        return "; ".join(words.format(new, old) for (words, old), new in pairs if old and new and old != new) or None
 
     @property
     def takes_flags(self) -> bool:

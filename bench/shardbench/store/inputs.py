@@ -36,7 +36,7 @@ def file_state(path: Path) -> str:
         if not path.is_file():
             return "a folder"
         if status.st_size > _MOST_HASHED_BYTES:
-            return f"{status.st_size} bytes at {status.st_ctime_ns}"  # which, unlike mtime, no copy can preserve
+            return f"{status.st_size} bytes at {status.st_mtime_ns}"
         return _digest(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return _ABSENT

@@ -12,7 +12,7 @@ from typing import Any
 
 from virtual_gpu.hooks.registry import patch
 from virtual_gpu.isolation.notes import tell, tell_the_controller
-from virtual_gpu.isolation.servers import may_write_to
+from virtual_gpu.isolation.servers import is_this_machine, may_write_to
 
 CHECKED = "VGPU_CONNECTIONS_CHECKED"
 """Set for a program whose arguments have shown that it only reads."""
@@ -28,12 +28,15 @@ def _why_blocked(host: str, port: int) -> str:
     return f"{reason}. To allow it, export VGPU_ALLOWED_HOSTS={host}"
 
 
-def _client() -> str:
-    """The module that asks for the connection."""
+def _is_for_a_trusted_client() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame and ((module := frame.f_globals.get("__name__", "")) == __name__ or _GO_BETWEENS.match(module)):
         frame = frame.f_back
-    return module if frame else ""
+    if not frame or _MAY_CONNECT.match(module):
+        return bool(frame)
+    # Other clients subclass http.client's connection, and connect in a method of it or in a helper of that.
+    of_http = getattr(sys.modules.get("http.client"), "HTTPConnection", ())
+    return any(isinstance(each.f_locals.get("self"), of_http) for each in (frame, frame.f_back) if each)
 
 
 @patch
@@ -44,19 +47,21 @@ def refuse_other_protocols() -> None:
 
     def is_blocked(connection: Any, address: Any) -> bool:
         is_tcp = connection.family in (socket.AF_INET, socket.AF_INET6) and connection.type == socket.SOCK_STREAM
-        if not is_tcp or CHECKED in os.environ or _MAY_CONNECT.match(_client()):
+        if not is_tcp or CHECKED in os.environ or _is_for_a_trusted_client():
             return False
-        if blocked := not may_write_to(address[0] or "localhost", address[1]):
-            tell(address[0])
-        return blocked
+        return not may_write_to(os.fsdecode(address[0]) or "localhost", address[1])
 
     def connect(connection: Any, address: Any) -> None:
         if is_blocked(connection, address):
+            tell(os.fsdecode(address[0]))
             raise PermissionError(errno.EACCES, _why_blocked(*address[:2]))
         own(connection, address)
 
     def connect_ex(connection: Any, address: Any) -> Any:
-        return errno.EACCES if is_blocked(connection, address) else own_ex(connection, address)
+        """Scripts use this to ask whether a local port is taken. They are told so, but are not connected."""
+        if not is_blocked(connection, address):
+            return own_ex(connection, address)
+        return 0 if is_this_machine(os.fsdecode(address[0]) or "localhost") else errno.EACCES
 
     socket.socket.connect, socket.socket.connect_ex = connect, connect_ex
 

@@ -351,6 +351,20 @@ def test_a_connection_that_could_write_is_refused_unless_its_host_is_allowed(ser
     assert ["export VGPU_ALLOWED_HOSTS=127.0.0.1" in said for said in (done.stdout, done.stderr)] == [not allowed] * 2
 
 
+PROBES = f"""
+import http.client, socket
+print(socket.socket().connect_ex(("127.0.0.1", {PORT})))
+class Vendored(http.client.HTTPConnection):
+    def connect(self): self.sock = socket.create_connection((self.host, self.port))
+client = Vendored("127.0.0.1", {PORT}); client.request("GET", "/bucket/data"); print(client.getresponse().read())
+"""
+
+
+def test_a_busy_port_is_seen_to_be_busy_and_any_client_on_http_client_downloads(server):
+    done = server.run(GUARD + PROBES)
+    assert done.stdout.split() == ["0", "b'weights'"], done.stderr
+
+
 @pytest.mark.skipif(not shutil.which("curl", path=os.defpath), reason="curl is not installed")
 def test_a_wrapped_program_downloads_and_its_full_path_cannot_upload(server, tmp_path):
     script = f"import os; os.system('curl -s {URL}/bucket/data; {shutil.which('curl', path=os.defpath)} -d x {URL}/a')"

@@ -412,7 +412,7 @@ class ScriptRank:
             return
         vars(error)["_observed"] = True
         failure = self.recorder.describe_failure(error, self._held_at_failure)
-        if failure["status"] == "oom" and self.state.models:
+        if failure["status"] == "oom":
             with contextlib.suppress(Exception):  # an engine that has failed may be half built
                 failure["learning"] = self.state.learning()
         if not isinstance(error, Unsupported):

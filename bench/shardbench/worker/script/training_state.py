@@ -58,8 +58,13 @@ def _sizes(modules: list[nn.Module]) -> Iterator[tuple[int, bool]]:
 
 
 def _class_names(optimizers: list[torch.optim.Optimizer]) -> str:
-    names = dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)
-    return "+".join("Adam" if _WITH_OWN_KERNELS.fullmatch(name) else name for name in names)
+    def name_of(optimizer: torch.optim.Optimizer) -> str:
+        name = type(optimizer).__name__
+        if getattr(vars(optimizer).get("args"), "optim_bits", None) == 8:  # as Trainer sets up bitsandbytes' AdamW
+            return f"{name.removesuffix('8bit')}8bit"
+        return "Adam" if _WITH_OWN_KERNELS.fullmatch(name) else name
+
+    return "+".join(dict.fromkeys(map(name_of, optimizers)))
 
 
 def _commonest_dtype(weights: list[torch.Tensor]) -> str | None:
@@ -177,13 +182,22 @@ class TrainingState:
         return found
 
     def learning(self) -> Effective:
-        """What decides what the model learns. Before the first update, the optimizer has not been seen at work."""
-        seen = self.read()
+        """What decides what the model learns. Before the first update, that is found among all of Python's objects."""
+        seen = self.read() if self.models else {"engine": "none"}
         if not self.optimizers:
-            built = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.optim.Optimizer)]
-            seen["optimizer_class"] = _class_names([each for each in built if "optimizer" not in vars(each)])
-            if seen["engine"] in ("none", "ddp"):  # any other may give its optimizer copies in another dtype
-                seen["master_dtype"] = _commonest_dtype([own for own in self._own_parameters() if own.requires_grad])
+            everything = gc.get_objects()
+            built = [thing for thing in everything if issubclass(type(thing), torch.optim.Optimizer)]
+            built = [each for each in built if "optimizer" not in vars(each)]  # as a wrapper has
+            seen["optimizer_class"] = _class_names(built)
+            modules = self._modules() or [thing for thing in everything if issubclass(type(thing), nn.Module)]
+            with torch._C.DisableTorchFunction():
+                sizes = list(_sizes(modules))
+                weights = [own for each in built for own in parameters_of(each)]
+                of_modules = (own for module in modules for own in module._parameters.values() if own is not None)
+                if seen["engine"] in ("none", "ddp", "fsdp", "fsdp2"):  # any other has master copies in another dtype
+                    seen["master_dtype"] = _commonest_dtype(weights or [own for own in of_modules if own.requires_grad])
+            seen["parameters"] = sum(size for size, _ in sizes)
+            seen["trainable_parameters"] = sum(size for size, trains in sizes if trains)
         return cast(Effective, {key: seen[key] for key in _LEARNING if seen.get(key)})
 
     def _optimizer(self) -> dict[str, Any]:

@@ -36,9 +36,10 @@ static bool is_allowed(const struct sockaddr *address, socklen_t size) {
   snprintf(command, sizeof command, "exec \"$VGPU_OVERLAY/../programs/may-connect\" '%s' %s", host, port);
   FILE *answer = popen(command, "re");
   if (!answer) return false;
-  bool yes = fgetc(answer) == 'y';
+  char first = 0;
+  TEMP_FAILURE_RETRY(read(fileno(answer), &first, 1));
   pclose(answer);
-  return yes;
+  return first == 'y';
 }
 
 /* `caller` is an address in the code that connects. */
