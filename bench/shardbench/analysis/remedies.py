@@ -31,13 +31,15 @@ _TRAINER_FLAGS = {  # by the start of a remedy
 }
 
 
-def lacking_bytes(held: Held, settings: Settings) -> int | None:
+def lacking_bytes(held: Held, settings: Settings, is_training: bool) -> int | None:
     """A lower bound, since the step had not always reached its peak. None where the memory was only fragmented."""
     holders, savable, failed = held.get("holders", []), held.get("savable", {}), held.get("allocation")
     if "room_bytes" not in savable:
         return None
     limit = chosen(settings.memory_limit, 2**62) - savable.get("outside_bytes", 0)
     at_the_failure = total(holders) + (failed["bytes"] if failed else 0)
+    if failed and failed["part"] == "activations" and is_training:  # the next step has the optimizer's state as well
+        at_the_failure += max(0, savable.get("moments_bytes", 0) - total(holders, "optimizer_state"))
     at_the_update = savable.get("state_bytes", 0) + total(holders, "gradients")
     return max(0, max(at_the_failure, at_the_update) - min(savable["room_bytes"], limit)) or None
 

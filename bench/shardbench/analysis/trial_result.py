@@ -119,7 +119,7 @@ def _at_failure(result: TrialResult, trial: TrialRecords) -> TrialResult:
         records[0]["savable"]["samples"] = result.effective["trainer"]["per_device_train_batch_size"]
     held, leaks = records[0], any("leak" in report for report in whole_job.reports(trial).values())
     remedies = [] if leaks else remedies_for(held, trial.settings, result.phase, "trainer" in result.effective)
-    result = replace(result, lacking_bytes=lacking_bytes(held, trial.settings))
+    result = replace(result, lacking_bytes=lacking_bytes(held, trial.settings, result.phase in ("forward", "backward")))
     result = replace(result, peak_holders=held["holders"], failed_allocation=held.get("allocation"), remedies=remedies)
     return result if rank.failed else _with_step_memory(result, rank.inspected[0])
 

@@ -93,7 +93,7 @@ def card_bytes_of(settings: Settings, run: OpenRun) -> int:
 
 def plan(sweep: Sweep, options: PlanOptions, to: Destination) -> FinishedRun:
     asked, batches = asked_of(sweep, options), _batches(sweep, options.most)
-    swept = naming.swept_keys(asked)
+    swept = [key for key in naming.swept_keys(asked) if key != "batch_size"]  # a pipeline only starts from a larger one
     with open_run(requested(sweep), asdict(options), sweep.wandb, to) as run:
         check_limited(asked, run.machine)
         resolved = run.resolve(asked)

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from shardbench.schema.results import trained
+from shardbench.schema.results import OkTrial, trained
 from shardbench.schema.settings import Settings
 from shardbench.search.command_choices import EVALUATION_BATCH, CommandChoice
 from shardbench.search.estimates import needed_bytes
@@ -87,9 +87,19 @@ class CommandPlanner:
             return None
         if len(fitting := sorted(choice.finished.items())) > 1:  # a line through two probes' memory meets the limit
             (low, lower), (high, higher) = fitting[-2:]
+            if self._least_bytes(fitting[-2:], choice.batches[bounds.fitting]) > self._usable_bytes:
+                bounds.known[bounds.fitting + 1] = False
+                return None
             per_sample = max(1, needed_bytes(higher) - needed_bytes(lower)) / (high - low)
             place = bisect.bisect_right(choice.batches, high + (self._usable_bytes - needed_bytes(higher)) / per_sample)
         return choice.batches[min(max(place, bounds.fitting + 1), bounds.too_big - 1) - 1]
+
+    @staticmethod
+    def _least_bytes(probes: list[tuple[int, OkTrial]], batch: int) -> float:
+        """Allocated memory is convex in the batch, so beyond two probes it lies above the line through them."""
+        (low, lower), (high, higher) = probes
+        per_sample = (higher.peak_allocated_bytes - lower.peak_allocated_bytes) / (high - low)
+        return higher.peak_allocated_bytes + (higher.outside_allocator_bytes or 0) + per_sample * (batch - high)
 
     def _is_beaten(self, choice: CommandChoice) -> bool:
         """Whether no larger batch of this choice could be the fastest.

@@ -76,7 +76,7 @@ def _cannot_pay(candidate: Candidate, leader: Candidate, best: Best) -> bool:
 def _needs_as_much(other: Candidate, failed: Candidate, is_far_over: bool) -> bool:
     """Whether another engine would fail too, since it keeps the same activations beside as many parameters or more."""
     settings = failed.settings
-    if any(each.offloads or each.settings.layout.is_split for each in (failed, other)) or settings.adapter != "none":
+    if any(each.settings.layout.is_split for each in (failed, other)) or settings.adapter != "none":
         return False
     if (
         other.kernels.precision != failed.kernels.precision
@@ -85,6 +85,8 @@ def _needs_as_much(other: Candidate, failed: Candidate, is_far_over: bool) -> bo
     ):
         return False
     is_fully_sharded = settings.options.shards(settings) >= settings.layout.ranks > 1
+    if failed.offloads or other.offloads:  # FSDP that offloads everything keeps little more than the activations
+        return is_far_over and is_fully_sharded and settings.offload == "all" and settings.engine in ("fsdp", "fsdp2")
     return other.resident_parameters >= failed.resident_parameters * (
         1 if is_far_over and is_fully_sharded else _CLEARLY_MORE
     )
@@ -194,7 +196,9 @@ class Planner:
                 micro_batch = per_micro_batch(probed.result, probed.settings.grad_accumulation)
                 candidate.finished[probed.settings.batch_size] = cast(OkTrial, micro_batch)
             if probed.status in ("ok", *TOO_BIG):
-                self._learn(candidate, place, probed.status)
+                self._learn(
+                    candidate, place, "no_host_memory" if probed.result.out_of_memory == "host" else probed.status
+                )
             else:
                 candidate.failure = probed.result
         return done

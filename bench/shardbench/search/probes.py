@@ -102,7 +102,9 @@ class FolderProber:
         for probe, trial in zip(probes, trials, strict=True):
             result = trial_result(trial)
             status = self.judge(probe.settings, result) if self.judge else result.status
-            ending = f"{status.replace('_', ' ')} after {units.count(trial.steps_done, 'step')}"
+            ending = status.replace("_", " ")
+            if not (probe.settings.command and probe.settings.follows_the_whole_job):  # whose later steps are uncounted
+                ending += f" after {units.count(trial.steps_done, 'step')}"
             remark = speed_of(result, probe.settings) + ("" if trial in missing else " (from before)")
             self.log.print(f"{probe.label}: {ending}{remark}", style="dim")
             place = str(trial.files.folder.relative_to(self.folder.path))
