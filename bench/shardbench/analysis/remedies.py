@@ -70,7 +70,7 @@ def _changes_to_the_weights(held: Held) -> Iterator[tuple[str, float]]:
     learning, moments = held.get("learning", {}), savable.get("moments_bytes", 0)
     gradients = moments / 2
     if 2 * learning.get("trainable_parameters", 0) > learning.get("parameters", 0):
-        yield "LoRA, if this is fine-tuning, which changes what is learned,", moments + gradients
+        yield "LoRA, which changes what is learned and suits only fine-tuning,", moments + gradients
     if learning.get("master_dtype") == "fp32" and savable.get("engine") in ("none", "ddp", "fsdp", "fsdp2"):
         yield (
             "Keeping the weights in bf16, which changes what is learned,",

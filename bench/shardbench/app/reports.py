@@ -72,7 +72,8 @@ def compare_runs(before: Path, after: Path, limits: Limits, form: str, console: 
         print(FORMATS[form](check))
         return not check.passed
     console.print(make_table(rows))
-    console.print("\n" + "\n".join(sentences))
+    if sentences:
+        console.print("\n" + "\n".join(sentences))
     if check.conclusions:
         console.print("\n" + "\n".join(check.conclusions), style="green" if check.passed else "red")
     return not check.passed

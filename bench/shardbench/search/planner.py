@@ -196,22 +196,22 @@ class Planner:
                 micro_batch = per_micro_batch(probed.result, probed.settings.grad_accumulation)
                 candidate.finished[probed.settings.batch_size] = cast(OkTrial, micro_batch)
             if probed.status in ("ok", *TOO_BIG):
-                self._learn(
-                    candidate, place, "no_host_memory" if probed.result.out_of_memory == "host" else probed.status
-                )
+                self._learn(candidate, place, probed)
             else:
                 candidate.failure = probed.result
         return done
 
-    def _learn(self, candidate: Candidate, place: int, status: ProbeStatus) -> None:
+    def _learn(self, candidate: Candidate, place: int, probed: Probed) -> None:
         """Note a probe's result. A failure also rules out the same batch with less recomputation or a smaller split."""
+        status = "no_host_memory" if probed.result.out_of_memory == "host" else probed.status
         candidate.bounds.known[place] = status == "ok"
         if status == "ok":
             return
         checkpointed, chunk = candidate.recompute
-        # Running out means missing the budget by all of the headroom, which a smaller chunk may not give back.
-        headroom = self.budget.card_bytes - self.budget.usable_bytes
-        any_chunk = status == "oom" and 0 < _LOGIT_BYTES * chunk * candidate.model.vocabulary < headroom
+        # No other chunk size helps if the budget was missed by more than this chunk's logits.
+        needed = needed_bytes(probed.result) if trained(probed.result) else self.budget.card_bytes
+        missed_by = 0 if status == "no_host_memory" else needed - self.budget.usable_bytes
+        any_chunk = 0 < _LOGIT_BYTES * chunk * candidate.model.vocabulary < missed_by
         ladder = at_each_degree(candidate, self.candidates) if candidate.speculative else [candidate]
         strategies = {each.strategy() for each in ladder[: ladder.index(candidate) + 1]}
         is_far_over = status == "oom" and self.budget.headroom_frac >= _ENGINES_DIFFER_FRAC

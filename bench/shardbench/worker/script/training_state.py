@@ -183,7 +183,7 @@ class TrainingState:
 
     def learning(self) -> Effective:
         """What decides what the model learns. Before the first update, that is found among all of Python's objects."""
-        seen = self.read() if self.models else {"engine": "none"}
+        seen: dict[str, Any] = self.read() if self.models else {"engine": "none"}
         if not self.optimizers:
             everything = gc.get_objects()
             built = [thing for thing in everything if issubclass(type(thing), torch.optim.Optimizer)]
