@@ -106,14 +106,12 @@ def test_each_remedy_is_ok_with_no_false_alarm(real_python, tmp_path):
 
 
 @pytest.mark.all
-def test_a_leak_is_named_with_or_without_a_graph_even_inside_the_model(python_of, tmp_path):
+def test_a_leak_is_named_with_or_without_a_graph(python_of, tmp_path):
     lines = {
         "python leak_graph.py": line_of(FAULTS / "leak_graph.py", "history.append"),
         "python leak_outputs.py": line_of(FAULTS / "leak_outputs.py", "outputs.append"),
-        "python long_job.py hidden_leak": line_of(USERS / "long_job.py", "# hidden_leak"),
     }
     commands = {command: {} for command in [*lines, "python leak_outputs.py --fixed"]}
-    commands["python long_job.py hidden_leak"] = {"memory_limit": "3400MiB"}
     *cases, fixed = predict(python_of("examples"), tmp_path, commands).cases()
     for case, line in zip(cases, lines.values(), strict=True):
         assert case["status"] == "oom" and 100 < case["step"] < 160
@@ -122,6 +120,17 @@ def test_a_leak_is_named_with_or_without_a_graph_even_inside_the_model(python_of
             and f"step {case['step']}." in findings(case)["memory_leak"]
         )
     assert (fixed["status"], findings(fixed)) == ("ok", {})
+
+
+@pytest.mark.all
+def test_a_leak_inside_the_model_fills_the_gpu_when_it_would_with_no_skipping(python_of, tmp_path):
+    commands = {"python long_job.py hidden_leak": {"memory_limit": "3400MiB", "skip_steps": [True, False]}}
+    skipping, in_full = predict(python_of("examples"), tmp_path, commands).cases()
+    assert (skipping["status"], in_full["status"]) == ("oom", "oom")
+    assert 0 <= skipping["step"] - in_full["step"] <= 1
+    for case in (skipping, in_full):
+        assert f"{line_of(USERS / 'long_job.py', '# hidden_leak')} keeps" in findings(case)["memory_leak"]
+        assert "adds 16.0 MiB" in findings(case)["memory_leak"]
 
 
 @pytest.mark.all

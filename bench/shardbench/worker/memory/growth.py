@@ -1,6 +1,7 @@
 """Tells memory that grows with each step from memory that varies with the batch, or that has grown once."""
 
 import itertools
+import statistics
 from collections import deque
 
 LEAST_GROWTH = 2**16  # bytes a step. Less would take over half a million steps to fill a GPU
@@ -14,7 +15,7 @@ def _rise_per_step(series: list[int]) -> float:
     starts = range(len(series) - _PARTS * length, len(series), length)
     lows = [min(series[start : start + length]) for start in starts]
     is_rising = all(a < b for a, b in itertools.pairwise(lows)) and (length == 1 or series[-1] > lows[-1])
-    return min(b - a for a, b in itertools.pairwise(lows)) / length if is_rising else 0
+    return statistics.median(b - a for a, b in itertools.pairwise(lows)) / length if is_rising else 0
 
 
 class Growth:

@@ -72,11 +72,17 @@ def _last_assigned(tree: ast.AST, names: list[str], line: int) -> int | None:
 
 
 def find_leak_source(
-    names: list[str], files: list[str], running: list[CodeType], kept: set[str], harmless: frozenset[str]
+    names: list[str],
+    files: list[str],
+    running: list[CodeType],
+    kept: set[str],
+    harmless: frozenset[str],
+    allocated_at: str | None,
 ) -> LeakSource | None:
     """Find the line that adds to a variable. `names` are its names, nearest first, and `running` has it as a local.
 
     `kept` are the variables that now hold one of its tensors, and `harmless` the attributes that cannot leak.
+    `allocated_at` is the line at which one of the tensors was allocated, if that is known.
     """
     best: tuple[tuple[object, ...], LeakSource] | None = None
     for file in dict.fromkeys(file for file in files if stacks.author(file) != "machinery"):
@@ -90,9 +96,11 @@ def find_leak_source(
             target, added, surely = _addition(node, harmless) or (node, [], False)
             if added and isinstance(node, ast.stmt | ast.expr) and (named := [n for n in names if n in _words(target)]):
                 users, local = stacks.author(file) == "user", node.lineno in own_lines
-                rank = (users, surely, -names.index(named[0]), len(named), local, not kept.isdisjoint(added))
+                path, made = stacks.short_path(file), _last_assigned(tree, added, node.lineno)
+                made_at = f"{path}:{made}" if made else None
+                adds_what_was_allocated = made_at is not None and made_at == allocated_at
+                rank: tuple[object, ...] = (users, surely, -names.index(named[0]), adds_what_was_allocated)
+                rank += (len(named), local, not kept.isdisjoint(added))
                 if best is None or rank > best[0]:
-                    path, made = stacks.short_path(file), _last_assigned(tree, added, node.lineno)
-                    made_at = f"{path}:{made}" if made else None
                     best = rank, LeakSource(ast.unparse(target), f"{path}:{node.lineno}", made_at)
     return best and best[1]

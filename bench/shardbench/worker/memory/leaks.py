@@ -1,5 +1,6 @@
 """Finds the variable that keeps every step's tensor or its autograd graph, and the line that adds to it."""
 
+import contextlib
 import gc
 import inspect
 import statistics
@@ -41,7 +42,11 @@ MadeAt = Callable[[torch.Tensor], str | None]
 
 def find_leaks(steps: Steps, frames: list[FrameType], files: list[str], made_at: MadeAt) -> list[Leak]:
     """Find up to three kept graphs. `frames` are running or in a traceback, and `files` may also hold the line."""
-    heap = _heap(frames, files, made_at)
+    with _heap(frames, files, made_at) as heap:
+        return _kept_graphs(heap, steps)
+
+
+def _kept_graphs(heap: "_Heap", steps: Steps) -> list[Leak]:
     tensors = graphs.with_graphs(heap.things)
     spans = {id(t): {step for node in graphs.nodes_of([t]) if (step := steps.of(node)) is not None} for t in tensors}
     if len(set().union(*spans.values())) < _LEAST_STEPS:
@@ -62,7 +67,11 @@ def find_kept_tensors(
     state: list[torch.Tensor], device: str, least_bytes: int, frames: list[FrameType], files: list[str], made_at: MadeAt
 ) -> Leak | None:
     """Find the container that holds the most on `device`, other than `state`. None if it has a bound."""
-    heap, known = _heap(frames, files, made_at), set(map(id, state))
+    with _heap(frames, files, made_at) as heap:
+        return _kept_tensors(heap, set(map(id, state)), device, least_bytes)
+
+
+def _kept_tensors(heap: "_Heap", known: set[int], device: str, least_bytes: int) -> Leak | None:
     tensors = [
         each
         for each in heap.things
@@ -102,12 +111,12 @@ class _Heap:
         searched = [*owners, *(frame.f_code.co_filename for frame in self._frames), *self._files]
         newest = set(map(id, kept))
         aliases = {name for own in self._variables for name, value in own.items() if id(value) in newest}
-        line = find_leak_source(names, searched, running, aliases, harmless)
-        made = filter(None, map(self._made_at, [*kept[-2:], kept[0]]))
+        made = next(filter(None, map(self._made_at, [*kept[-2:], kept[0]])), None)
+        line = find_leak_source(names, searched, running, aliases, harmless, made)
         return UNPLACED | {
             "variable": line.variable if line else next(iter(names), None),
             "kept_at": line.where if line else None,
-            "made_at": (line and line.made_at) or next(made, None),
+            "made_at": (line and line.made_at) or made,
         }
 
     def _holding(self, things: list[Any]) -> list[Any]:
@@ -155,10 +164,16 @@ class _Heap:
         return list(dict.fromkeys(names)), files
 
 
-def _heap(frames: list[FrameType], files: list[str], made_at: MadeAt) -> _Heap:
-    """The objects are listed before the heap exists, or a cycle would keep them alive while the script goes on."""
+@contextlib.contextmanager
+def _heap(frames: list[FrameType], files: list[str], made_at: MadeAt) -> Iterator[_Heap]:
+    """The list of all objects is emptied afterwards, or a cycle could keep them alive while the script goes on."""
     variables = list(map(_variables_of, frames))  # the collector does not see into a running function
-    return _Heap(gc.get_objects(), variables, frames, files, made_at)
+    things = gc.get_objects()
+    try:
+        yield _Heap(things, variables, frames, files, made_at)
+    finally:
+        things.clear()
+        variables.clear()
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:

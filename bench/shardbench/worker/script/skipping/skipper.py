@@ -27,6 +27,7 @@ _RISE_WHILE_GROWING = 0.1  # likewise, as a share of the peak, for memory that i
 _NEARLY_FULL, _RISE_WHEN_NEARLY_FULL = 0.9, 0.002  # shares of the allocator's room
 _ALWAYS_RUN = {4**power for power in range(2, 12)}  # steps, in case the model has changed in a way that we do not see
 _VISITS_FOLLOWED_BY_A_STEP = 2  # after the first evaluations and saves, the next step finds other blocks cached
+_RECENT_STEPS = 5  # if most of these have added memory, one that frees some does not end the suspicion of a leak
 _NO_GRADIENTS, _FORWARD, _UPDATE = range(3)  # the order of a step's votes
 
 
@@ -78,7 +79,7 @@ class Skipper:
         )
         self._peak_without_gradients = 0  # of such calls that were run
         # How far the memory has risen over the latest steps that were run, and over the latest that was skipped.
-        self._rises_when_run, self._rises_when_skipped = deque([0, 0], maxlen=2), deque[int](maxlen=1)
+        self._rises_when_run, self._rises_when_skipped = deque([0], maxlen=_RECENT_STEPS), deque[int](maxlen=1)
         self._steps_can_be_skipped = self._must_run_next = self._is_first_call = self._has_excused_an_error = False
         self._step_s, self._recent_levels = 0.0, deque[int](maxlen=4)
 
@@ -153,16 +154,20 @@ class Skipper:
             rank.growth.add(step.start_bytes, level.blocks + len(missing))
             rises = self._rises_when_run if self._last.has_run else self._rises_when_skipped
             rises.append(step.start_bytes - self._last.start_bytes)
-        rise = min(self._rises_when_run)
-        hides_a_leak = rise >= LEAST_GROWTH and any(skipped < rise / 2 for skipped in self._rises_when_skipped)
         step.must_run = (
             not self._steps_can_be_skipped
             or self._must_run_next
             or rank.step in _ALWAYS_RUN
-            or hides_a_leak
+            or self._may_hide_a_leak()
             or self._needs_more(self._update_extra_bytes)
         )
         self._must_run_next = False
+
+    def _may_hide_a_leak(self) -> bool:
+        """Whether steps that run add memory which skipped steps do not, as when the model itself keeps its outputs."""
+        rises = [rise for rise in self._rises_when_run if rise >= LEAST_GROWTH]
+        keeps_rising = self._rises_when_run[-1] >= LEAST_GROWTH or len(rises) > _RECENT_STEPS / 2
+        return keeps_rising and any(skipped < min(rises) / 2 for skipped in self._rises_when_skipped)
 
     def _needs_more(self, extra_bytes: int) -> bool:
         is_growing = bool(self._rank.growth.bytes_per_step)
