@@ -7,7 +7,7 @@ from dataclasses import replace
 from shardbench.analysis.holders import total
 from shardbench.schema.declare import chosen
 from shardbench.schema.layout import ACTIVATION_DEGREES
-from shardbench.schema.records import OTHER_RANKS, Held, Holder
+from shardbench.schema.records import OTHER_RANKS, Held, Holder, trains_most_parameters
 from shardbench.schema.results import Remedy
 from shardbench.schema.settings import Settings
 from shardbench.schema.split_checks import split_refusal
@@ -69,7 +69,7 @@ def _changes_to_the_weights(held: Held) -> Iterator[tuple[str, float]]:
     savable = held.get("savable", {})
     learning, moments = held.get("learning", {}), savable.get("moments_bytes", 0)
     gradients = moments / 2
-    if 2 * learning.get("trainable_parameters", 0) > learning.get("parameters", 0):
+    if trains_most_parameters(learning):
         yield "LoRA, which changes what is learned and suits only fine-tuning,", moments + gradients
     if learning.get("master_dtype") == "fp32" and savable.get("engine") in ("none", "ddp", "fsdp", "fsdp2"):
         yield (

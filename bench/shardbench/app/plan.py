@@ -93,7 +93,8 @@ def card_bytes_of(settings: Settings, run: OpenRun) -> int:
 
 def plan(sweep: Sweep, options: PlanOptions, to: Destination) -> FinishedRun:
     asked, batches = asked_of(sweep, options), _batches(sweep, options.most)
-    swept = [key for key in naming.swept_keys(asked) if key != "batch_size"]  # a pipeline only starts from a larger one
+    # The batch size is searched for. It differs between these cases only because a pipeline needs a sample per stage.
+    swept = [key for key in naming.swept_keys(asked) if key != "batch_size"]
     with open_run(requested(sweep), asdict(options), sweep.wandb, to) as run:
         check_limited(asked, run.machine)
         resolved = run.resolve(asked)
@@ -112,7 +113,7 @@ def plan(sweep: Sweep, options: PlanOptions, to: Destination) -> FinishedRun:
             record.candidates = [_fate(planner, each) for planner in planners for each in planner.candidates]
             record.probes = [probe for planner in planners for probe in planner.probes]
             folder.write_searches(Searches(plan=record))
-            progress.show(len(record.probes), sum(planner.set_ups_left for planner in planners), record)
+            progress.show(record, sum(planner.set_ups_left for planner in planners))
 
         def planner_for(group: list[Candidate]) -> Planner:
             budget = Budget(card_bytes_of(group[0].settings, run), options.headroom_frac, options.host_bytes)

@@ -78,7 +78,7 @@ class _CommandPlan:
         self.record.candidates = list(map(_outcome, self._choices))
         self._run.folder.write_searches(Searches(plan=self.record))
         left = sum(not choice.failure and choice.bounds.next() is not None for choice in self._choices)
-        self._progress.show(len(self.record.probes), left, self.record)
+        self._progress.show(self.record, left)
 
     def _launch(self, probes: list[Probe]) -> list[Probed]:
         run, budget = self._run, self._budget(probes[0].settings)

@@ -112,11 +112,14 @@ class PlanProgress:
         self._console, self._began = console, time.monotonic()
         self._shown = self._began
 
-    def show(self, launches: int, set_ups_left: int, plan: Plan) -> None:
+    def show(self, plan: Plan, set_ups_left: int) -> None:
+        launches = len(plan.probes)
         if (now := time.monotonic()) - self._shown < _BETWEEN_LINES_S or not (launches and set_ups_left):
             return
         self._shown, best = now, plan.best_so_far
-        leader = f"the best is {best[0]}, at {units.rate(best[1])} {plan.speed_unit}" if best else "nothing has fitted"
+        leader = "nothing has fitted"
+        if best:
+            leader = f"the best is {best[0]}, at {units.rate(best[1])} {plan.speed_unit} ({plan.source})"
         left = _left(_LAUNCHES_PER_SET_UP * set_ups_left * (now - self._began) / launches)
         done, open_ones = units.count(launches, "launch"), units.count(set_ups_left, "set-up")
         self._console.print(f"After {done} {leader}. That leaves {open_ones} to try ({left}).")

@@ -417,3 +417,9 @@ class TrialRecords:
     @property
     def failures(self) -> dict[int, Failed]:
         return {number: rank.failed[0] for number, rank in self.by_rank.items() if rank.failed}
+
+
+def trains_most_parameters(seen: Effective) -> bool | None:
+    """False for adapters or a mostly frozen model, and None if the counts are unknown."""
+    trained, total = seen.get("trainable_parameters"), seen.get("parameters")
+    return 2 * trained >= total if trained and total else None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from shardbench.schema import commands, naming
-from shardbench.schema.records import Effective, TrainerFacts
+from shardbench.schema.records import Effective, TrainerFacts, trains_most_parameters
 from shardbench.schema.results import OkTrial, TrialResult
 from shardbench.schema.settings import Settings
 from shardbench.search.bounds import Bounds
@@ -15,13 +15,11 @@ from shardbench.search.bounds import Bounds
 BATCH, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 CHECKPOINTING, EVALUATION_BATCH = "gradient_checkpointing", "per_device_eval_batch_size"
 _FULL_SIZE_ADAM = re.compile(r"adamw_(hf|torch|torch_fused|apex_fused)")
-_FEW_TRAINED = 0.5  # of the parameters. Counts cannot be compared, since a pipeline's are of its first stage
 
 
 def _what_is_learned(seen: Effective) -> dict[str, str | None]:
-    """By the words for it. None is unknown."""
-    trained, total = seen.get("trainable_parameters"), seen.get("parameters")
-    share = None if not (trained and total) else "a few" if trained < _FEW_TRAINED * total else "most"
+    """The choices that decide what a run learns, or None if unknown. A key is the sentence for a difference."""
+    share = {True: "most", False: "a few", None: None}[trains_most_parameters(seen)]
     return {
         "the optimizer is {}, and not {}": seen.get("optimizer_class"),
         "{} of the parameters are trained, and not {}": share,

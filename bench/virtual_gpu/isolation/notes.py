@@ -17,7 +17,7 @@ def tell(service: str) -> None:
 
 
 def tell_the_controller(service: str) -> None:
-    """For a wrapper's short process, which has no listeners."""
+    """Add the service to the file that the controller reads when the command has ended."""
     if log := os.environ.get("VGPU_SERVICES_LOG"):
         with open(log, "a", encoding="utf-8") as file:  # noqa: PTH123 (pathlib is slow to import)
             print(service, file=file)

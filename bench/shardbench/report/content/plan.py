@@ -123,7 +123,7 @@ def _faster_with_other_learning(plan: Plan) -> list[str]:
     to_beat = max(choice.tokens_per_s for choice in plan.best)
     chosen = {choice.candidate for choice in plan.best}
     return [
-        f"{each.candidate} gives {units.rate(each.tokens_per_s)} {plan.speed_unit} in its first steps. "
+        f"{each.candidate} gives {units.rate(each.tokens_per_s)} {plan.speed_unit} in its first steps ({plan.source}). "
         f"It was not chosen, because it changes what is learned: {each.changes_learning}."
         for each in plan.candidates
         if each.changes_learning and (each.tokens_per_s or 0) > to_beat and each.candidate not in chosen

@@ -15,6 +15,7 @@ from shardbench.worker.patches import virtual_launchers
 from shardbench.worker.script.variables import note_variable_lookups
 from virtual_gpu import CannotPredict
 from virtual_gpu.hooks.imports import when_imported
+from virtual_gpu.isolation.notes import tell_the_controller
 from virtual_gpu.isolation.services import hold_back_services
 from virtual_gpu.ranks.hub import own_rank
 
@@ -32,7 +33,7 @@ def start() -> None:
     elif spec.settings.device == "cpu":
         steady_cpu_rank()
     if not spec.settings.changes_files:
-        hold_back_services(functools.partial(_note_service, files))
+        hold_back_services(tell_the_controller)
     note_variable_lookups()
     rank = os.environ.get("LOCAL_RANK", "")
     stacks = os.open(files.log(int(rank)), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) if rank.isdecimal() else 2
@@ -41,11 +42,6 @@ def start() -> None:
         faulthandler.register(STACKS_SIGNAL, stacks)
     os.register_at_fork(after_in_child=_leave_stacks_to_the_parent)
     when_imported("torch", functools.partial(_attach, spec, files, obstacle))
-
-
-def _note_service(files: TrialFiles, name: str) -> None:
-    with files.held_back_services.open("a", encoding="utf-8") as file:
-        print(name, file=file)
 
 
 def _leave_stacks_to_the_parent() -> None:
