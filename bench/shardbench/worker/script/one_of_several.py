@@ -26,7 +26,7 @@ class OneOfSeveralRanks(VirtualScriptRank):
     def __init__(self, recorder: VirtualRecorder) -> None:
         self._ranks: OtherRanks | None = None
         self._late_error: str | None = None
-        self._recorder, self._has_timed_the_pipeline = recorder, False
+        self._recorder, self._timed_stages = recorder, [0]
         super().__init__(recorder)
         when_a_hub_runs(lambda: setattr(self, "_ranks", OtherRanks(recorder, self._halt, self._share_the_gpu)))
 
@@ -65,13 +65,16 @@ class OneOfSeveralRanks(VirtualScriptRank):
         return held
 
     def _time_the_pipeline(self) -> None:
-        """Once every stage has saved the log of its timed steps, rank 0 simulates them together."""
+        """Once every stage has saved the log of its timed steps, rank 0 simulates them together.
+
+        The stages become known one by one, so this is done again whenever there are more.
+        """
         reports = self._ranks.reports if self._ranks and self.timed_steps_are_done else {}
         stages = [0, *sorted(rank for rank, report in reports.items() if report.get("is_a_stage"))]
-        if self._has_timed_the_pipeline or len(stages) == 1:
+        if stages == self._timed_stages:
             return
         if all(self._recorder.files.work_log(rank).exists() for rank in stages):
-            self._has_timed_the_pipeline = True
+            self._timed_stages = stages
             with contextlib.suppress(Deadlock):  # then its time stays approximated, which is a finding
                 self._recorder.write_pipeline(stages, 1 if self.state.knows_its_pipeline() else len(stages))
 
