@@ -6,6 +6,8 @@ import pytest
 
 from support.harness import run_cli
 
+pytestmark = pytest.mark.all
+
 SMALL = ["model=gpt2", "model_config.n_layer=2", "device=virtual:a100-40gb", "wandb.mode=disabled"]
 BRIEF = ["warmup_steps=2", "steps=1"]
 
@@ -75,7 +77,6 @@ def test_offloading_that_does_not_pay_is_flagged(swept):
     assert 0 < pays["offload_device_bytes"] < pays["peak_allocated_bytes"]
 
 
-@pytest.mark.all
 def test_a_plan_is_within_2_percent_of_its_whole_space_and_its_config_runs(real_python, tmp_path):
     space = [*SMALL, "world_size=2", "seq_len=512", "engine=fsdp,gemini", "gemini.shard_param_frac=1", "offload=none"]
     space += ["loss_chunk_size=0,256", "memory_limit=4.5GB"]
@@ -97,7 +98,6 @@ def test_a_plan_is_within_2_percent_of_its_whole_space_and_its_config_runs(real_
     assert confirmed["tokens_per_s"] == pytest.approx(plan["best"][0]["tokens_per_s"], rel=0.01)
 
 
-@pytest.mark.all
 def test_when_nothing_fits_the_plan_names_the_fewest_gpus(real_python, tmp_path):
     job = [*SMALL[:1], *SMALL[2:], "seq_len=128", "engine=fsdp", "offload=none", "memory_limit=3GB"]
     run = run_cli("plan", *job, "world_size=1", "--headroom=0", out=tmp_path / "plan")
@@ -109,7 +109,6 @@ def test_when_nothing_fits_the_plan_names_the_fewest_gpus(real_python, tmp_path)
     assert [case["status"] for case in check.summary["cases"]] == ["oom", "ok"]
 
 
-@pytest.mark.all
 def test_geminis_largest_batch_is_within_4_of_the_studys_98(python_of, tmp_path):
     run = run_cli("fit", "cfg/study-2023/gpt2-gemini.yaml", "wandb.mode=disabled", out=tmp_path)
     (search,) = run.summary["searches"]
@@ -117,7 +116,6 @@ def test_geminis_largest_batch_is_within_4_of_the_studys_98(python_of, tmp_path)
     assert search["best_interval"][0] <= 98 <= search["best_interval"][1]
 
 
-@pytest.mark.all
 def test_a_chunked_loss_lowers_gpt2_xls_peak_by_30_percent(real_python, tmp_path):
     job = ["model=gpt2-xl", "engine=fsdp", "device=virtual:a100-80gb", "batch_size=32", "memory_split=false"]
     run = run_cli(*job, *BRIEF, "loss_chunk_size=0,2048", "wandb.mode=disabled", out=tmp_path)

@@ -11,6 +11,8 @@ from packaging.requirements import Requirement
 
 from support.harness import ROOT
 
+pytestmark = pytest.mark.all
+
 SCRIPT = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "virtual-gpu.md").read_text(), re.DOTALL)[1]
 
 
@@ -56,7 +58,6 @@ def test_what_cannot_be_followed_is_named(run_alone):
     assert (done.returncode, "Error: the shape of nonzero's result" in done.stderr) == (1, True)
 
 
-@pytest.mark.all
 def test_a_script_may_set_the_allocator_up_and_leave_the_backend_to_torch(run_alone):
     done = run_alone(
         "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:64'\n"

@@ -7,6 +7,8 @@ import pytest
 from shardbench.schema.environments import ENVIRONMENTS
 from support.harness import marked, run_cli, run_script
 
+pytestmark = pytest.mark.all
+
 BASE = {
     "device": "virtual:a100-80gb",
     "model": "gpt2",
@@ -60,7 +62,6 @@ def test_every_step_is_as_if_python_had_run_all_of_it(python_of, tmp_path, env):
     assert sum("same_as_step" in step for _, steps in cases for step in steps) >= 4
 
 
-@pytest.mark.all
 def test_steps_that_take_turns_are_copied_in_turn(real_python, tmp_path):
     llama = {"model": "llama3-8b", "engine": "gemini", "world_size": 4, "batch_size": 4}
     own = {key: value for key, value in BASE.items() if key not in ("model_config.n_layer", "seq_len")}
@@ -73,7 +74,6 @@ def test_steps_that_take_turns_are_copied_in_turn(real_python, tmp_path):
     assert sum(holder["bytes"] for holder in case["peak_holders"]) == case["peak_allocated_bytes"]
 
 
-@pytest.mark.all
 def test_dtensor_is_asked_about_each_shape_once_unless_a_tensor_must_move(python_of):
     facts = run_script(python_of("nightly"), "distinct_shardings.py")
     assert facts == {"in place": {"asked": [2], "same": True}, "one must move": {"asked": [3, 6], "same": True}}

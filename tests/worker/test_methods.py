@@ -7,6 +7,8 @@ import yaml
 
 from support.harness import run_cli, run_script
 
+pytestmark = pytest.mark.all
+
 ENGINES = ["ddp", "fsdp", "gemini", "cai-zero2", "fsdp2", "deepspeed"]
 LORA = {"model": "llama-tiny", "adapter": "lora", "lora.target_modules": "all-linear", "lr": 0.01}
 IDLE = {"model_config.num_local_experts": 16, "model_config.num_experts_per_tok": 1, "batch_size": 1, "seq_len": 4}
@@ -37,7 +39,6 @@ def groups(python_of, tmp_path_factory):
     return run, {name: {engine: next(cases) for engine in ENGINES} for name in GROUPS}
 
 
-@pytest.mark.all
 @pytest.mark.parametrize("name", GROUPS)
 def test_every_engine_that_has_it_gives_the_same_losses(groups, name):
     run, cases, refusing = groups[0], groups[1][name], GROUPS[name][1]
@@ -54,7 +55,6 @@ def test_every_engine_that_has_it_gives_the_same_losses(groups, name):
     assert [each for pair in pairs for each in pair["differences"] if each["kind"] == "unfair"] == []
 
 
-@pytest.mark.all
 def test_each_knob_is_read_back_from_the_engine(groups):
     def seen(name, key):
         return {case["effective"][key] for case in groups[1][name].values() if case["status"] == "ok"}
@@ -67,7 +67,6 @@ def test_each_knob_is_read_back_from_the_engine(groups):
     assert classes == [{"SGD"}, {"AdamW8bit"}, {"Adafactor"}, {"Adam"}]
 
 
-@pytest.mark.all
 def test_the_split_has_each_optimizers_state(groups):
     for name, each in {"experts": 8, "bf16": 4, "8 bits": 2, "adafactor": 0, "sgd": 0}.items():
         case = groups[1][name]["ddp"]
@@ -75,7 +74,6 @@ def test_the_split_has_each_optimizers_state(groups):
         assert state == pytest.approx(each, abs=0.1), name
 
 
-@pytest.mark.all
 @pytest.mark.parametrize("name", ["lora", "qlora"])
 def test_what_each_engine_keeps_of_the_frozen_weights_is_recorded(groups, name):
     for engine, case in groups[1][name].items():
@@ -94,14 +92,12 @@ def test_an_adapter_starts_as_the_model_itself_and_then_trains(real_python, tmp_
     assert fsdp["effective"]["trainable_parameters"] == 74752 + 128 * 1021
 
 
-@pytest.mark.all
 @pytest.mark.parametrize("env", ["cai-latest", "nightly"])
 def test_a_chunked_loss_follows_what_a_model_does_to_its_logits(python_of, env):
     for family, gaps in run_script(python_of(env), "after_the_head.py").items():
         assert gaps == pytest.approx([0, 0], abs=1e-5), family
 
 
-@pytest.mark.all
 def test_experts_and_qlora_are_predicted(python_of, tmp_path):
     experts = {"model": "mixtral-tiny", "engine": ["fsdp", "gemini", "fsdp2", "deepspeed"], "seq_len": 1024}
     others = [LORA | {"quantization": "nf4"}, {"optimizer": ["adamw-8bit", "sgd"]}, LORA | {"engine": "gemini"}]

@@ -9,6 +9,8 @@ import yaml
 
 from support.harness import TESTS, run_cli
 
+pytestmark = pytest.mark.all
+
 USERS = TESTS / "worker" / "scripts" / "users"
 DDP, FLASH = (shlex.quote(str(USERS / name)) for name in ("all_reduces.py", "colossal_flash.py"))
 EXPANDABLE = "expandable_segments:True"
@@ -89,7 +91,6 @@ def test_colossalais_flash_attention_is_predicted(predicted):
     assert_attention_is_fused(predicted["flash"], heads=4)
 
 
-@pytest.mark.all
 def test_colossalais_other_plugin_and_other_launchers(real_python, tmp_path):
     cases = {
         "hybrid": {"command": f"torchrun --nproc-per-node 2 {FLASH} hybrid"},
@@ -114,7 +115,6 @@ while True:
 """
 
 
-@pytest.mark.all
 def test_lightning_accelerate_and_deepspeed_get_the_nodes_that_they_need(python_of, tmp_path):
     (tmp_path / "fabric.py").write_text(LIGHTNING)
     cases = {
