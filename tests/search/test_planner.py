@@ -17,7 +17,7 @@ from shardbench.schema.engines import ENGINES
 from shardbench.schema.facts import Machine, Stack
 from shardbench.schema.model_facts import ModelFacts
 from shardbench.schema.results import TrialResult
-from shardbench.schema.searches import CandidateOutcome, Choice, Plan
+from shardbench.schema.searches import CandidateOutcome, Choice, Plan, PlanProbe
 from shardbench.search import space
 from shardbench.search.fewest import leanest
 from shardbench.search.planner import Budget, Planner, host_bytes
@@ -173,6 +173,27 @@ def test_a_plan_that_has_no_intervals_still_says_which_are_too_close(source, spe
     fates = [CandidateOutcome(choice.candidate, 4, choice.tokens_per_s, False, "the choice") for choice in best]
     plan = Plan(source, "gpt2", "cuda", 4, 40 * GIB, 0.1, None, "ok", best, candidates=fates, confirmed_steps=10)
     assert sum("may be the fastest" in sentence for sentence in plan_sentences(plan)) == said
+
+
+@pytest.mark.parametrize(
+    ("tries", "said"),
+    [
+        ([("oom", None)], "No set-up of ColossalAI's trained. The report says why for each."),
+        (
+            [("ok", 70), ("no_headroom", 80)],
+            "ColossalAI's best try was gemini at batch_size=1: 70.0 tokens/s (predicted).",
+        ),
+        ([("no_headroom", 80)], "80.0 tokens/s (predicted), but it leaves too little memory free."),
+    ],
+)
+def test_a_plan_says_how_the_other_library_did_when_it_is_not_among_the_best(tries, said):
+    best = [Choice("fsdp", "fsdp", "gpt2 fsdp", 4, 100, 1, GIB, 0)]
+    fates = [CandidateOutcome(f"gpt2 {engine}", None, None, False, "") for engine in ("fsdp", "gemini")]
+    plan = Plan("predicted", "gpt2", "cuda", 4, 40 * GIB, 0.1, None, "ok", best, candidates=fates, confirmed_steps=10)
+    for batch, (status, speed) in enumerate(tries, 1):
+        plan.probes.append(PlanProbe(batch, status, None, None, None, speed, *[None] * 4, 3, "", "gpt2 gemini", None))
+    assert plan_sentences(plan)[-1].endswith(said)
+    assert not any("ColossalAI" in line for line in plan_sentences(replace(plan, candidates=fates[:1])))
 
 
 def test_unknown_host_memory_is_not_zero(cases):

@@ -8,6 +8,7 @@ from shardbench.report import units
 from shardbench.report.content.model import Section
 from shardbench.report.content.searches import probe_row
 from shardbench.report.content.sweeps import cost_cells, likely_speeds, never_checked
+from shardbench.schema.engines import ENGINES
 from shardbench.schema.naming import label_without, model_name
 from shardbench.schema.searches import CandidateOutcome, Choice, Fewest, Plan, PlanProbe
 
@@ -72,6 +73,23 @@ def _uncertainty(plan: Plan) -> list[str]:
     if first.needed_bytes_interval and first.needed_bytes_interval[1] > (first.card_bytes or 0):
         found.append("Its headroom is less than the error of predicted memory, so confirm that it fits.")
     return found
+
+
+def _is_colossalais(label: str) -> bool:
+    return any(ENGINES[word].package == "colossalai" for word in label.split() if word in ENGINES)
+
+
+def _colossalais_best(plan: Plan) -> list[str]:
+    """How ColossalAI did, if it was in the search and none of its set-ups is among the best."""
+    was_searched = any(_is_colossalais(each.candidate) for each in plan.candidates)
+    if not was_searched or any(_is_colossalais(choice.engine) for choice in plan.best):
+        return []
+    ran = [probe for probe in plan.probes if _is_colossalais(probe.candidate) and probe.tokens_per_s]
+    if not (best := max(ran, key=lambda probe: (probe.status == "ok", probe.tokens_per_s), default=None)):
+        return ["No set-up of ColossalAI's trained. The report says why for each."]
+    speed = f"{units.rate(best.tokens_per_s)} {plan.speed_unit} ({plan.source})"
+    caveat = "" if best.status == "ok" else ", but it leaves too little memory free"
+    return [f"ColossalAI's best try was {_set_up(best, plan)} at batch_size={best.value}: {speed}{caveat}."]
 
 
 def _over_clusters(plan: Plan, free: str) -> list[str]:
@@ -173,7 +191,7 @@ def plan_sentences(plan: Plan) -> list[str]:
             f"The first {len(close) + 1} are within {max(gap, 0.001):.1%} of each other, which is inside the "
             "prediction's error. On real GPUs any of them may be the fastest."
         )
-    return sentences + _uncertainty(plan) + failures
+    return sentences + _uncertainty(plan) + _colossalais_best(plan) + failures
 
 
 def plan_section(plan: Plan) -> Section:
