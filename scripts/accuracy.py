@@ -24,7 +24,7 @@ Table = list[dict[str, str]]
 
 def write_checked_runs(rows: list[Row]) -> None:
     lines = []
-    for row in (row for row in rows if row.errors and not published_sources()[row.source].ran_other_software):
+    for row in (row for row in rows if row.errors and published_sources()[row.source].sets_a_range(row.id)):
         errors = {figure: round(error, 4) for figure, error in row.errors.items()}
         run = ranges.CheckedRun(row.id, row.source, row.traits, round(row.waiting_frac or 0, 3), errors)
         lines.append(json.dumps(asdict(run)))

@@ -27,6 +27,11 @@ def test_every_row_has_a_described_source_and_every_command_a_row(runs):
     assert by_script == {name for script in scripts for name in script.commands} and len(scripts) >= 4
 
 
+def test_only_runs_that_were_predicted_as_they_ran_set_a_range():
+    assert all(published_sources()[run.source].sets_a_range(run.id) for run in checked_runs())
+    assert not published_sources()["torchtitan"].sets_a_range("TP05")
+
+
 @pytest.mark.all
 def test_no_row_of_the_quick_subset_has_become_worse(python_of, tmp_path):
     """When a change makes the predictions better overall, scripts/accuracy.py records the new errors."""

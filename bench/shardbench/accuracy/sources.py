@@ -36,10 +36,15 @@ class Source(BaseModel, extra="forbid"):
     what_ran: str = ""
     shaped_the_cost_model: bool = False
     ran_other_software: bool = False
+    settings_in_doubt: list[str] = []  # rows
     settings: dict[str, Value] = {}
     rules: list[Rule] = []
     script: Script | None = None
     causes: dict[str, str] = {}  # by the rows' ids, with spaces between them
+
+    def sets_a_range(self, row: str) -> bool:
+        """Whether our error on a row says anything of a prediction that has the real job's software and settings."""
+        return not self.ran_other_software and row not in self.settings_in_doubt
 
     def settings_for(self, cells: Mapping[str, str]) -> dict[str, Value]:
         values = dict(self.settings)

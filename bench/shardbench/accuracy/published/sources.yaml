@@ -4,6 +4,7 @@
 # rules:    further settings for the rows whose cells contain the given texts, or the reason to leave them out.
 # shaped_the_cost_model: its rows were looked at while the cost model was written, so our errors on them may flatter.
 # ran_other_software: it ran engines or kernels that our environments lack. Its rows are scored, but set no likely range.
+# settings_in_doubt: rows whose own figures contradict the settings that were inferred for them. They set no range.
 # script:   how `validate --published --scripts` gets the source's own code. `prepare` runs once in its checkout.
 # causes:   why some rows are far off, for docs/accuracy.md.
 
@@ -48,6 +49,7 @@ torchtitan:
         --model.tokenizer_path tokenizer.model --training.dataset c4_test --training.batch_size {batch_per_gpu}
         --training.compile
       TT10: *titan_8b_compiled
+  settings_in_doubt: [TP03, TP05]
   causes:
     TT03 TT04 TT10 AO01 AO03: >-
       Not confirmed. All are compiled runs on an H100 that torchtitan reports as capped at 500 W. Compiled code keeps
@@ -57,7 +59,8 @@ torchtitan:
     TT23: >-
       Not known. It has `tensor_parallel=8`, whose collectives the step must wait for.
     TP03 TP05: >-
-      The report gives neither the precision nor the number of micro-batches, so both are inferred.
+      The report does not give the precision or the split into stages, and the ones that we infer cannot both be right.
+      They put 20.8 GiB of weights, gradients and Adam's state on rank 0, and TP05 really reserved 15.9 GiB.
     TP08: >-
       Not confirmed. The real run routed real text unevenly, and the prediction takes routing to be even.
 
