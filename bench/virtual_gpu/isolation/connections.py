@@ -1,6 +1,7 @@
-"""Refuses a TCP connection whose reads cannot be told from its writes, such as a database's or a mail server's.
+"""Keeps a command from servers whose reads cannot be told from their writes, such as a database, mail or StatsD.
 
-This file covers Python's sockets. overlay/connections.c covers compiled clients, and asks `judge`.
+This file covers TCP and UDP from Python. overlay/connections.c covers compiled clients and Unix sockets, for which it
+asks `judge`.
 """
 
 import errno
@@ -12,7 +13,7 @@ from typing import Any
 
 from virtual_gpu.hooks.registry import patch
 from virtual_gpu.isolation.notes import tell, tell_the_controller
-from virtual_gpu.isolation.servers import is_this_machine, may_write_to
+from virtual_gpu.isolation.servers import is_allowed_socket, is_this_machine, may_write_to
 
 CHECKED = "VGPU_CONNECTIONS_CHECKED"
 """Set for a program whose arguments have shown that it only reads."""
@@ -24,7 +25,8 @@ _MAY_CONNECT = re.compile(rf"({_HTTP_CLIENTS}|{_LAUNCHERS})(\.|$)")
 
 
 def _why_blocked(host: str, port: int) -> str:
-    reason = f"The connection to port {port} of {host} was blocked, because it could change data there"
+    server = f"port {port} of {host}" if port else host
+    reason = f"The connection to {server} was blocked, because it could change data there"
     return f"{reason}. To allow it, export VGPU_ALLOWED_HOSTS={host}"
 
 
@@ -66,10 +68,40 @@ def refuse_other_protocols() -> None:
     socket.socket.connect, socket.socket.connect_ex = connect, connect_ex
 
 
-def judge(address: str, port: str) -> None:
-    """Print `yes` if a compiled client may connect."""
-    if may_write_to(address, int(port)):
+@patch
+def drop_datagrams() -> None:
+    """UDP promises no delivery, so a client takes no harm if its datagrams are dropped. All versions."""
+    socket: Any = sys.modules["socket"]
+    blocked: set[Any] = set()
+
+    def is_blocked(connection: Any, address: Any) -> bool:
+        is_udp = connection.type == socket.SOCK_DGRAM and connection.family in (socket.AF_INET, socket.AF_INET6)
+        if not is_udp or CHECKED in os.environ:
+            return False
+        host, port, *_ = address or connection.getpeername()
+        if (host, port) not in blocked and not may_write_to(os.fsdecode(host) or "localhost", port, "udp"):
+            blocked.add((host, port))
+            tell(os.fsdecode(host))
+        return (host, port) in blocked
+
+    def guard(name: str) -> None:
+        own = getattr(socket.socket, name)
+
+        def send(connection: Any, data: Any, *rest: Any) -> Any:
+            if not is_blocked(connection, rest[-1] if rest and isinstance(rest[-1], tuple) else None):
+                return own(connection, data, *rest)
+            return sum(memoryview(part).nbytes for part in (data if name == "sendmsg" else [data]))
+
+        setattr(socket.socket, name, send)
+
+    for name in ("send", "sendall", "sendto", "sendmsg"):
+        guard(name)
+
+
+def judge(protocol: str, server: str, port: str) -> None:
+    """Print `yes` if a compiled client may connect. `server` is an address, or the path of a Unix socket."""
+    if is_allowed_socket(server) if protocol == "unix" else may_write_to(server, int(port), protocol):
         print("yes")
     else:
-        tell_the_controller(address)
-        print(f"{_why_blocked(address, int(port))}.", file=sys.stderr)
+        tell_the_controller(server)
+        print(f"{_why_blocked(server, int(port))}.", file=sys.stderr)

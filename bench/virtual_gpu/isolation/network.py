@@ -6,6 +6,7 @@ The client is told that it succeeded, because an error would be retried or would
 import io
 import re
 import sys
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,16 +29,20 @@ def blocked_host(method: str, url: str) -> str | None:
     """The host that this request would write to, or None if it may be sent."""
     parts = urlsplit(url)
     host, method = parts.hostname, method.upper()
-    reads = method in ("GET", "HEAD", "OPTIONS", "PROPFIND") or (method != "DELETE" and _READS.search(parts.path))
+    reads = method in ("GET", "HEAD", "OPTIONS", "PROPFIND") or (
+        method in ("POST", "PUT", "PATCH") and _READS.search(parts.path)
+    )
     if "/xet-write-token/" in parts.path:  # with that token, hf_xet uploads by a client of its own
         reads = False
     if reads or known_to_read.get() or not host:
         return None
-    return None if may_write_to(host, parts.port or (443 if parts.scheme == "https" else 80)) else host
+    return None if may_write_to(host, parts.port or (443 if parts.scheme in ("https", "wss") else 80)) else host
 
 
-def _status_in_place_of(method: str, url: str) -> int | None:
-    if not (host := blocked_host(method, url)):
+def _status_in_place_of(method: str, url: str, headers: Iterable[Any] = ()) -> int | None:
+    """A WebSocket begins as a GET that asks for an upgrade, and can then send anything."""
+    is_upgrade = any(str(name).lower() == "upgrade" for name in headers)
+    if not (host := blocked_host("UPGRADE" if is_upgrade else method, url)):
         return None
     tell(host)
     is_azure = ".core." in host  # whose client accepts only one status for each call
@@ -88,7 +93,7 @@ def _skip_writes_of(httpx: Any) -> None:
     own, own_async = httpx.HTTPTransport.handle_request, httpx.AsyncHTTPTransport.handle_async_request
 
     def reply_in_place_of(request: Any) -> Any:
-        status = _status_in_place_of(request.method, str(request.url))
+        status = _status_in_place_of(request.method, str(request.url), request.headers)
         return status and httpx.Response(status, headers=_headers(str(request.url)), stream=httpx.ByteStream(b"{}"))
 
     async def handle_async(transport: Any, request: Any) -> Any:
@@ -122,7 +127,7 @@ def skip_aiohttp_writes() -> None:
 
     async def request(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
         url = str(session._build_url(str_or_url))
-        if not (status := _status_in_place_of(method, url)):
+        if not (status := _status_in_place_of(method, url, dict(options.get("headers") or {}))):
             return await own(session, method, str_or_url, **options)
 
         async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

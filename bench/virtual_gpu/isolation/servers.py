@@ -3,12 +3,16 @@
 import contextlib
 import functools
 import os
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 OVERLAY_LIBRARY = "libvgpu-overlay.so"
-_LISTENING = "0A"  # the state in /proc/net/tcp
+_LISTENING = {"tcp": "0A", "udp": "07"}  # the states in /proc/net
+_DNS_PORT = 53
+# The Unix sockets that a download may need: names of hosts and users, stored passwords, and a display.
+_SYSTEM_SOCKETS = re.compile(r"(/var)?/(run/(nscd|systemd|dbus|user/\d+/(bus|keyring))|lib/sss)(/|$)|/tmp/\.X11-unix/")
 
 
 @functools.cache
@@ -28,10 +32,21 @@ def is_this_machine(host: str) -> bool:
     return False
 
 
-def _listeners(port: int) -> frozenset[str]:
+def _listeners(port: int, protocol: str) -> frozenset[str]:
     """The sockets that listen on a port, named as a process's file descriptors name them."""
-    rows = (line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:])
-    return frozenset(f"socket:[{row[9]}]" for row in rows if row[3] == _LISTENING and row[1].endswith(f":{port:04X}"))
+    tables = (table.read_text() for table in Path("/proc/net").glob(f"{protocol}*"))
+    rows = (line.split() for table in tables for line in table.splitlines()[1:])
+    listening = (row for row in rows if row[3] == _LISTENING[protocol] and row[1].endswith(f":{port:04X}"))
+    return frozenset(f"socket:[{row[9]}]" for row in listening)
+
+
+def _answers(host: str, port: int) -> bool:
+    for address in _addresses(host):
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.settimeout(1)
+            if not socket.SocketType.connect_ex(probe, (address, port)):  # the method that we have not patched
+                return True
+    return False
 
 
 def _open_files(process: Path) -> Iterator[str]:
@@ -51,8 +66,18 @@ def _is_held_by_the_command(sockets: frozenset[str]) -> bool:
     return False
 
 
+def _allowed_names() -> list[str]:
+    return [name.strip() for name in os.environ.get("VGPU_ALLOWED_HOSTS", "").split(",") if name.strip()]
+
+
+def is_allowed_socket(path: str) -> bool:
+    """Whether the command may connect to a Unix socket that it has not made. `path` has no links."""
+    allowed = [*_allowed_names(), os.environ.get("SSH_AUTH_SOCK", "")]
+    return "*" in allowed or path in map(os.path.realpath, allowed) or bool(_SYSTEM_SOCKETS.match(path))
+
+
 def is_allowed(host: str) -> bool:
-    allowed = [name.strip() for name in os.environ.get("VGPU_ALLOWED_HOSTS", "").lower().split(",") if name.strip()]
+    allowed = [name.lower() for name in _allowed_names() if "/" not in name]
     if "*" in allowed or host.lower() in allowed:
         return True
     address = "127.0.0.1" if host == "localhost" else host.removeprefix("::ffff:")
@@ -60,11 +85,13 @@ def is_allowed(host: str) -> bool:
     return is_an_address and any(address in _addresses(name) for name in allowed)
 
 
-def may_write_to(host: str, port: int) -> bool:
-    """A local port that nobody listens on counts too, so that a script can wait for its own server to start."""
-    if is_allowed(host):
+def may_write_to(host: str, port: int, protocol: str = "tcp") -> bool:
+    """A closed local TCP port counts too, so that a script can wait for its own server to start."""
+    if is_allowed(host) or (protocol, port) == ("udp", _DNS_PORT):
         return True
     if not is_this_machine(host):
         return False
-    listeners = _listeners(port)
-    return not listeners or _is_held_by_the_command(listeners)
+    # A port that the kernel forwards, as to a container, answers although nobody here listens on it.
+    if protocol == "tcp" and not _listeners(port, protocol) and not _answers(host, port):
+        return True
+    return _is_held_by_the_command(_listeners(port, protocol))

@@ -16,9 +16,9 @@ _VARIABLES = {
     "neptune.envs": {"NEPTUNE_MODE": "offline"},
     "clearml.backend_api.session.defs": {"CLEARML_OFFLINE_MODE": "1"},
 }
-# For each module, its patch: a file of this package, and a function there.
+# For each module, its patches. Each is a file of this package, and a function there.
 _PATCHES = {
-    "socket": "connections.refuse_other_protocols",
+    "socket": "connections.refuse_other_protocols connections.drop_datagrams",
     "http.client": "network.skip_http_writes",
     "httpx": "network.skip_httpx_writes",
     "httpx2": "network.skip_httpx2_writes",
@@ -50,8 +50,9 @@ def hold_back_services(note: Callable[[str], None]) -> None:
     os.environ.update(service_variables(os.environ))  # a shell script may have changed them
     for module, variables in _VARIABLES.items():
         when_imported(module, partial(os.environ.update, variables))  # and so may the program
-    for module, name in _PATCHES.items():
-        when_imported(module, partial(_apply, *name.split(".")))
+    for module, names in _PATCHES.items():
+        for name in names.split():
+            when_imported(module, partial(_apply, *name.split(".")))
 
 
 def _apply(file: str, function: str) -> None:

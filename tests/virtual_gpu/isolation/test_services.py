@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from support.harness import ROOT
+from virtual_gpu.isolation import servers
 from virtual_gpu.isolation.files import Overlay
 from virtual_gpu.isolation.services import service_variables
 
@@ -349,6 +350,109 @@ def test_a_connection_that_could_write_is_refused_unless_its_host_is_allowed(ser
         done = server.run(GUARD + OTHER_PROTOCOLS, **overlay.variables, VGPU_ALLOWED_HOSTS=allowed)
     assert server.writes() == (["/python", "/compiled"] if allowed else []), done.stderr
     assert ["export VGPU_ALLOWED_HOSTS=127.0.0.1" in said for said in (done.stdout, done.stderr)] == [not allowed] * 2
+
+
+# The listener is in the outer process, which has no overlay, and so is not the command's own.
+DATAGRAMS = """
+import os, socket, subprocess, sys
+guarded = {name.removeprefix("GUARDED_"): value for name, value in os.environ.items()}
+with socket.socket(type=socket.SOCK_DGRAM) as statsd:
+    statsd.bind(("127.0.0.1", 8125))
+    subprocess.run([sys.executable, "-c", guarded["SCRIPT"]], env=guarded, check=True)
+    statsd.sendto(b"end", statsd.getsockname())
+    print(*iter(lambda: statsd.recv(99).decode().strip(), "end"))
+"""
+SEND_DATAGRAMS = """
+import ctypes, socket, struct, subprocess
+address = "127.0.0.1", 8125
+client = socket.socket(type=socket.SOCK_DGRAM)
+assert client.sendto(b"sendto", address) == 6 and client.sendmsg([b"send", b"msg"], [], 0, address) == 7
+packed = struct.pack("=H", socket.AF_INET) + struct.pack("!H4s8x", 8125, socket.inet_aton(address[0]))
+assert ctypes.CDLL(None).sendto(client.fileno(), b"compiled", 8, 0, packed, 16) == 8
+client.connect(address); client.send(b"connected")
+assert client.getsockname()[0] == address[0]
+subprocess.run(["bash", "-c", "echo shell > /dev/udp/127.0.0.1/8125"])
+own = socket.socket(type=socket.SOCK_DGRAM); own.bind(("127.0.0.1", 0)); own.settimeout(9)
+own.sendto(b"1", own.getsockname()); own.recv(1)
+"""
+
+
+@pytest.mark.parametrize("allowed", ["", "localhost"])
+def test_datagrams_reach_only_the_commands_own_sockets_and_allowed_hosts(server, tmp_path, allowed):
+    with Overlay(server.variables, tmp_path / "cache", []) as overlay:
+        variables = overlay.variables | {"SCRIPT": GUARD + SEND_DATAGRAMS, "VGPU_ALLOWED_HOSTS": allowed}
+        done = server.run(DATAGRAMS, **{f"GUARDED_{name}": value for name, value in variables.items()})
+    assert done.stdout == ("sendto sendmsg compiled connected shell\n" if allowed else "held back: 127.0.0.1\n\n"), (
+        done.stderr
+    )
+
+
+UNIX_SOCKETS = """
+import socket
+own = socket.socket(socket.AF_UNIX); own.bind("/own"); own.listen()
+print(*(socket.socket(socket.AF_UNIX).connect_ex(path) for path in ("/own", "it's a daemon")))
+try: socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b"1", "metrics")
+except PermissionError: print("refused")
+"""
+
+
+@pytest.mark.parametrize("variable", ["OTHER", "VGPU_ALLOWED_HOSTS", "SSH_AUTH_SOCK"])
+def test_a_unix_socket_is_refused_unless_it_is_the_commands_own_or_allowed(server, tmp_path, monkeypatch, variable):
+    monkeypatch.chdir(server.work)  # a socket's whole path may be too long
+    with socket.socket(socket.AF_UNIX) as daemon, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as metrics:
+        daemon.bind("it's a daemon"), daemon.listen(), metrics.bind("metrics")
+        with Overlay(server.variables, tmp_path / "cache", []) as overlay:
+            done = server.run(UNIX_SOCKETS, **overlay.variables, **{variable: server.work / "it's a daemon"})
+    assert done.stdout.split() == ["0", str(errno.EACCES if variable == "OTHER" else 0), "refused"], done.stderr
+    assert f"export VGPU_ALLOWED_HOSTS={server.work / 'metrics'}" in done.stderr
+
+
+STARTS = {
+    "subprocess": "subprocess.run(words)",
+    "spawn": "os.waitpid(os.posix_spawnp(words[0], words, os.environ), 0)",
+    "env": "subprocess.run(['env', *words])",
+}
+
+
+@pytest.mark.parametrize(("start", "allowed"), [*((start, "") for start in STARTS), ("subprocess", "*")])
+def test_a_static_program_cannot_connect_but_its_parent_and_its_children_can(server, tmp_path, start, allowed):
+    if subprocess.run(["cc", "-static", "-w", SCRIPTS / "static_client.c", "-o", tmp_path / "client"]).returncode:
+        pytest.skip("no static C library is installed")
+    download = f"import urllib.request; urllib.request.urlopen('{URL}/bucket/data')"
+    script = f"import os, subprocess, sys\nwords = ['client', '{PORT}', sys.executable, '-c', {download!r}]\n"
+    with Overlay(server.variables | {"PATH": f"{tmp_path}:{os.defpath}"}, tmp_path / "cache", []) as overlay:
+        done = server.run(f"{script}{STARTS[start]}\n{download}", **overlay.variables, VGPU_ALLOWED_HOSTS=allowed)
+    if "needs Landlock" in done.stderr:
+        assert not server.writes()
+        pytest.skip("this kernel has no Landlock, so the program was not started")
+    assert server.asked == [("PUT", "/static")] * bool(allowed) + [("GET", "/bucket/data")] * 2, done.stderr
+    assert ("client runs without connections" in done.stderr) == (not allowed)
+
+
+WEBSOCKET = f"""
+import asyncio, aiohttp
+async def connect():
+    async with aiohttp.ClientSession() as session:
+        await session.ws_connect("{URL.replace("http", "ws")}/generate")
+asyncio.run(connect())
+"""
+
+
+@pytest.mark.all
+def test_a_websocket_is_not_opened(server, python_of):
+    done = server.run(GUARD + WEBSOCKET, python_of("trackers"))
+    assert (done.stdout, server.asked) == ("held back: 127.0.0.1\n", []), done.stderr
+    assert "WSServerHandshakeError" in done.stderr
+
+
+def test_a_port_that_answers_with_no_listener_here_is_forwarded_and_not_the_commands(monkeypatch):
+    monkeypatch.delenv("VGPU_ALLOWED_HOSTS", raising=False)
+    monkeypatch.setattr(servers, "_listeners", lambda port, protocol: frozenset())
+    with socket.socket() as container:
+        container.bind(("127.0.0.1", 0))
+        assert servers.may_write_to(*container.getsockname())
+        container.listen()
+        assert not servers.may_write_to(*container.getsockname())
 
 
 PROBES = f"""

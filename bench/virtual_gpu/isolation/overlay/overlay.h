@@ -52,6 +52,7 @@ static inline long done(long result) { return result < 0 ? (errno = -result, -1)
 enum { LONGEST = PATH_MAX / 2, MOST_LISTED = 64 }; /* a path and the name of a layer fit in PATH_MAX together */
 
 #define RESTRICTED "VGPU_OVERLAY_RESTRICTED" /* set where an ancestor has already applied the Landlock rules */
+#define CONNECTIONS_CHECKED "VGPU_CONNECTIONS_CHECKED" /* set for a program whose arguments show that it only reads */
 
 /* A link in the upper layer that starts so stands for a large real file, which was moved and not yet written. */
 #define STAND_IN "/proc/self/root/."
@@ -102,9 +103,6 @@ int remove_entry(int folder, const char *name, int flags);
 int rename_entry(int old_folder, const char *old, int new_folder, const char *new, unsigned flags);
 int link_entry(int old_folder, const char *old, int new_folder, const char *new, int flags);
 
-/* connections.c */
-bool may_connect(int descriptor, const void *address, unsigned size, void *caller);
-
 /* listing.c */
 typedef int visitor(const char *name, ino_t inode, unsigned char type, void *context);
 int each_real_entry(const char *folder, visitor *visit, void *context);
@@ -119,5 +117,11 @@ long copy_bytes(int from, off_t *offset, int to, size_t most);
 
 /* kernel.c */
 void catch_raw_calls_of(void *code);
+bool kernel_forbids_writes(void);
+void forbid_raw_sockets(void);
+
+/* static_programs.c */
+typedef enum { AS_USUAL, WITHOUT_SOCKETS, NOT_AT_ALL } way_to_start;
+way_to_start how_to_start(const char *name, bool searched, char *const *environment);
 
 #pragma GCC visibility pop

@@ -2,7 +2,6 @@
 #include "overlay.h"
 
 #include <sys/time.h>
-#include <sys/un.h>
 #include <time.h>
 #include <utime.h>
 
@@ -166,31 +165,3 @@ HOOK(FILE *, tmpfile, void) {
 }
 ALIAS(mkostemps64, mkostemps) ALIAS(mkostemp64, mkostemp) ALIAS(mkstemps64, mkstemps) ALIAS(mkstemp64, mkstemp)
 ALIAS(tmpfile64, tmpfile)
-
-/* A unix socket is a file too. Returns the length of the address to use, which `moved` holds if it is another. */
-static int socket_address(const struct sockaddr_un **address, unsigned size, bool new, struct sockaddr_un *moved) {
-  place at;
-  char name[sizeof moved->sun_path + 1] = {0};
-  if (!*address || size <= sizeof(sa_family_t) || size > sizeof *moved) return size;
-  if ((*address)->sun_family != 1 /* AF_UNIX */ || !*(*address)->sun_path) return size;
-  memcpy(name, (*address)->sun_path, size - sizeof(sa_family_t));
-  int result = new ? prepare_new(AT_FDCWD, name, &at) : find(AT_FDCWD, name, true, &at);
-  if (result) return result == -EEXIST ? -EADDRINUSE : result;
-  if (!at.diverted && (at.passed || !new)) return size;
-  if (strlen(at.real) >= sizeof moved->sun_path) return -ENAMETOOLONG;
-  *moved = (struct sockaddr_un){.sun_family = (*address)->sun_family};
-  strcpy(moved->sun_path, at.real);
-  *address = moved;
-  return sizeof *moved;
-}
-HOOK(int, bind, int socket, const struct sockaddr_un *address, unsigned size) {
-  struct sockaddr_un moved;
-  int length = done(socket_address(&address, size, true, &moved));
-  return length < 0 ? -1 : REAL(bind)(socket, address, length);
-}
-HOOK(int, connect, int socket, const struct sockaddr_un *address, unsigned size) {
-  if (!may_connect(socket, address, size, __builtin_return_address(0))) return done(-EACCES);
-  struct sockaddr_un moved;
-  int length = done(socket_address(&address, size, false, &moved));
-  return length < 0 ? -1 : REAL(connect)(socket, address, length);
-}
