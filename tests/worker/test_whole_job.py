@@ -176,12 +176,7 @@ def test_skipping_gives_the_peaks_of_running_every_step(python_of, tmp_path, eng
     ).cases()
     assert skipping["coverage"]["steps_skipped"] > 10 and whole["coverage"]["steps_run"] == 24
     assert (skipping["coverage"]["reached_end"], findings(skipping)) == (True, {})
-    found, expected = peaks(skipping), peaks(whole)
-    if engine in ("cai-zero2", "deepspeed"):  # docs/whole-job.md gives this limit of ZeRO's own buffers
-        assert expected.pop("train") <= found.pop("train") <= peaks(whole)["train"] + 63 * MIB  # its largest gradient
-        assert found == pytest.approx(expected, abs=MIB)
-    else:
-        assert found == pytest.approx(expected, rel=0.001)  # the allocator rounds by the block that it finds
+    assert peaks(skipping) == pytest.approx(peaks(whole), rel=0.001)  # the allocator rounds by the block that it finds
     assert skipping["peak_reserved_bytes"] == pytest.approx(whole["peak_reserved_bytes"], rel=0.001)
 
 

@@ -51,8 +51,8 @@ def _set_up(cases: list[CaseResult]) -> str | None:
         return None
     parts = [f"torch {_each(ran, lambda case: case.versions['torch'].partition('+')[0])}"]
     for key in ("precision", "batch_size", "seq_len", "activation_checkpointing") if ours else ():
-        values = dict.fromkeys(str(getattr(case.settings, key)).lower() for case in ours)
-        parts.append(f"{key}={' or '.join(values)}")
+        values = sorted({str(getattr(case.settings, key)) for case in ours}, key=lambda text: (len(text), text))
+        parts.append(f"{key}={' or '.join(values).lower()}")
     sentence = f"{ran[0].source.capitalize()} on {ran_on(ran)}, with {', '.join(parts)}."
     if ran[0].source == "predicted":
         return f"{sentence} None of this ran on a GPU."

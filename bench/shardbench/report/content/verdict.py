@@ -5,6 +5,7 @@ from shardbench.analysis.memory_split import PARTS
 from shardbench.schema.results import Comparison, OkCase
 
 _ALIKE = 1.1  # speeds whose ratio is surely within this factor are a tie
+_MOST_WITH_VALUES = 6
 _CAUSES = {
     "compute": "more time in matmuls and attention",
     "memory_traffic": "more time in copies, casts and other memory-bound kernels",
@@ -67,14 +68,19 @@ def _memory_decides(a: OkCase, b: OkCase, names: tuple[str, str]) -> str:
     return f", so memory decides: {name} needs {saved:.0%} less{_why_memory(lean, heavy)}."
 
 
+def _listed(pair: Comparison, kind: str, names: tuple[str, str]) -> str:
+    """The differences of one kind. Only the first few get their values, and only the first says whose each is."""
+    found = [each for each in pair.differences if each.kind == kind]
+    first = [f"{each.key} ({names[0]}: {each.a}, {names[1]}: {each.b})" for each in found[:1]]
+    further = [f"{each.key} ({each.a} against {each.b})" for each in found[1:_MOST_WITH_VALUES]]
+    return ", ".join([*first, *further, *(each.key for each in found[_MOST_WITH_VALUES:])])
+
+
 def comparison(pair: Comparison, a: OkCase, b: OkCase, brief: bool = False, runs: tuple[str, str] = ("", "")) -> str:
     shared, name_a, name_b = _names(a.label + runs[0], b.label + runs[1])
     shared = ", ".join(filter(None, [shared, pair.at and f"at {pair.at}"]))
     shared = f"{shared}: " if shared else ""
-    unfair, disclosed = (
-        ", ".join(f"{d.key} ({name_a}: {d.a}, {name_b}: {d.b})" for d in pair.differences if d.kind == kind)
-        for kind in ("unfair", "disclosed")
-    )
+    unfair, disclosed = (_listed(pair, kind, (name_a, name_b)) for kind in ("unfair", "disclosed"))
     if not pair.fair:
         return f"{shared}{name_a} against {name_b} is not fair, so there is no winner. They differ in {unfair}."
 

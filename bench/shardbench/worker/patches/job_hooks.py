@@ -35,6 +35,7 @@ class Listener(Protocol):
     def replaying(self, graph: Any) -> contextlib.AbstractContextManager[None]: ...
     def postpone(self, clear_gradients: Callable[[], None]) -> None: ...
     def skips_backward(self) -> bool: ...
+    def engine_backward_ended(self) -> None: ...
     def skips_update(self, optimizer: Any) -> bool: ...
 
 
@@ -168,7 +169,9 @@ def _skippable_backward(kind: Any) -> None:
     def unless_skipped(engine: Any, /, loss: Any, *args: Any, **kwargs: Any) -> Any:
         # DeepSpeed's pipeline calls the engine's forward pass directly, so that much of it has run.
         if not _listeners[0].skips_backward() or getattr(engine, "pipeline_parallelism", False):
-            return backward(engine, loss, *args, **kwargs)
+            result = backward(engine, loss, *args, **kwargs)
+            _listeners[0].engine_backward_ended()
+            return result
         loss.backward(retain_graph=kwargs.get("retain_graph"))
         return loss
 

@@ -157,6 +157,10 @@ class Observer:
     def skips_backward(self) -> bool:
         return bool(self._skipper and self._skipper.is_skipping)
 
+    def engine_backward_ended(self) -> None:
+        if self._skipper:
+            self._skipper.recount_gradients()
+
     def skips_update(self, optimizer: Any) -> bool:
         return bool(self._skipper and self._is_on and not self._in_backward and self._skipper.skips_update(optimizer))
 

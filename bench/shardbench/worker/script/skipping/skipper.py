@@ -268,8 +268,17 @@ class Skipper:
             while step.examples_in_graph:
                 step.examples_in_graph.pop().extra_bytes = level.peak - step.start_bytes
             if not (step.has_skipped or step.backward_passes):
-                self._gradient_bytes.append(level.requested - step.start_bytes + step.freed_gradient_bytes)
+                self._gradient_bytes.append(self._added_gradient_bytes())
         step.backward_passes, step.calls_in_graph, step.skipped_activation_bytes = step.backward_passes + 1, 0, 0
+
+    def recount_gradients(self) -> None:
+        """Call it when an engine's backward pass returns. ZeRO shards the last gradients only after autograd's."""
+        step = self._step
+        if self._gradient_bytes and step.backward_passes == 1 and not step.has_skipped:
+            self._gradient_bytes[-1] = self._added_gradient_bytes()
+
+    def _added_gradient_bytes(self) -> int:
+        return self._rank.level().requested - self._step.start_bytes + self._step.freed_gradient_bytes
 
     def _free_stand_in(self, *_: Any) -> None:
         self._stand_in = None
