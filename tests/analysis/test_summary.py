@@ -13,6 +13,7 @@ from shardbench.analysis.statistics import is_open, mean_interval, paired_interv
 from shardbench.app.results import load_summary
 from shardbench.app.run import in_rounds
 from shardbench.report.content.answer import headline
+from shardbench.report.content.verdict import comparison
 from shardbench.schema.json_files import plain
 from shardbench.schema.records import StoredCase
 from shardbench.schema.results import Difference, Result
@@ -287,3 +288,12 @@ def test_the_interval_is_welchs():
 )
 def test_a_cards_peak_rate_is_known_or_null(card, rate):
     assert peak_tflops(card) == rate
+
+
+@pytest.mark.parametrize(("compute_share", "lost"), [(0.5, "50%"), (0.1, "50%"), (0.6, "40%")])
+def test_the_reason_for_a_gap_is_never_larger_than_the_gap(rivals, compute_share, lost):
+    quick, slow = rivals  # the second takes twice as long
+    quick = replace(quick, step_time_split_s={"compute": quick.step_time_s, "launch": 0})
+    split = {"compute": compute_share * slow.step_time_s, "launch": (1 - compute_share) * slow.step_time_s}
+    sentence = comparison(compare(*rivals, ["engine"]), quick, replace(slow, step_time_split_s=split))
+    assert f"gemini loses {lost} of its step to waiting for the CPU" in sentence

@@ -210,6 +210,7 @@ def test_our_loop_has_its_ranks_and_its_nodes_host_memory(real_python, tmp_path)
 def test_what_changes_late_without_a_larger_input_is_seen(real_python, tmp_path):
     expected = {
         "python long_job.py curriculum": ("oom", 51),
+        "python long_job.py global_config": ("oom", 51),
         "python long_job.py wrong_width": ("crashed", 51),
         f"{EIGHT} long_job.py uneven_gather": ("deadlock", 51),
         f"{EIGHT} long_job.py zero": ("ok", None),

@@ -74,9 +74,12 @@ def drop_datagrams() -> None:
     socket: Any = sys.modules["socket"]
     blocked: set[Any] = set()
 
+    def is_guarded(connection: Any) -> bool:
+        is_internet = connection.family in (socket.AF_INET, socket.AF_INET6)
+        return is_internet and connection.type == socket.SOCK_DGRAM and CHECKED not in os.environ
+
     def is_blocked(connection: Any, address: Any) -> bool:
-        is_udp = connection.type == socket.SOCK_DGRAM and connection.family in (socket.AF_INET, socket.AF_INET6)
-        if not is_udp or CHECKED in os.environ:
+        if not is_guarded(connection):
             return False
         host, port, *_ = address or connection.getpeername()
         if (host, port) not in blocked and not may_write_to(os.fsdecode(host) or "localhost", port, "udp"):
@@ -94,6 +97,15 @@ def drop_datagrams() -> None:
 
         setattr(socket.socket, name, send)
 
+    own_connect = socket.socket.connect
+
+    def connect(connection: Any, address: Any) -> None:
+        """It succeeds, since scripts use it to learn their own address. But a write to its descriptor then fails."""
+        own_connect(connection, address)
+        if is_guarded(connection) and not may_write_to(connection.getpeername()[0], address[1], "udp"):
+            connection.shutdown(socket.SHUT_WR)
+
+    socket.socket.connect = connect
     for name in ("send", "sendall", "sendto", "sendmsg"):
         guard(name)
 

@@ -12,7 +12,9 @@ OVERLAY_LIBRARY = "libvgpu-overlay.so"
 _LISTENING = {"tcp": "0A", "udp": "07"}  # the states in /proc/net
 _DNS_PORT = 53
 # The Unix sockets that a download may need: names of hosts and users, stored passwords, and a display.
-_SYSTEM_SOCKETS = re.compile(r"(/var)?/(run/(nscd|systemd|dbus|user/\d+/(bus|keyring))|lib/sss)(/|$)|/tmp/\.X11-unix/")
+_SYSTEM_SOCKETS = re.compile(
+    r"(/var)?/(run/(nscd|systemd|dbus|user/\d+/(bus|keyring))|lib/sss)(/|$)|@?/tmp/(\.X11-unix/|dbus-)"
+)
 
 
 @functools.cache
@@ -27,7 +29,7 @@ def is_this_machine(host: str) -> bool:
     for address in _addresses(host):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((address, 80))  # which sends nothing, and only chooses the address to send from
+            socket.SocketType.connect(probe, (address, 80))  # unpatched. It only chooses the address to send from
             return probe.getsockname()[0] in (address, "127.0.0.1", "::1", "::ffff:127.0.0.1")
     return False
 
@@ -71,9 +73,9 @@ def _allowed_names() -> list[str]:
 
 
 def is_allowed_socket(path: str) -> bool:
-    """Whether the command may connect to a Unix socket that it has not made. `path` has no links."""
+    """Whether the command may connect to a Unix socket that it has not made. `path` has no links, or starts with @."""
     allowed = [*_allowed_names(), os.environ.get("SSH_AUTH_SOCK", "")]
-    return "*" in allowed or path in map(os.path.realpath, allowed) or bool(_SYSTEM_SOCKETS.match(path))
+    return "*" in allowed or path in (*allowed, *map(os.path.realpath, allowed)) or bool(_SYSTEM_SOCKETS.match(path))
 
 
 def is_allowed(host: str) -> bool:
@@ -86,12 +88,12 @@ def is_allowed(host: str) -> bool:
 
 
 def may_write_to(host: str, port: int, protocol: str = "tcp") -> bool:
-    """A closed local TCP port counts too, so that a script can wait for its own server to start."""
+    """A closed local port counts too, so that a script can wait for its own server to start."""
     if is_allowed(host) or (protocol, port) == ("udp", _DNS_PORT):
         return True
     if not is_this_machine(host):
         return False
     # A port that the kernel forwards, as to a container, answers although nobody here listens on it.
-    if protocol == "tcp" and not _listeners(port, protocol) and not _answers(host, port):
+    if not _listeners(port, protocol) and not (protocol == "tcp" and _answers(host, port)):
         return True
     return _is_held_by_the_command(_listeners(port, protocol))

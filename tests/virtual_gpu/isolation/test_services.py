@@ -363,16 +363,18 @@ with socket.socket(type=socket.SOCK_DGRAM) as statsd:
     print(*iter(lambda: statsd.recv(99).decode().strip(), "end"))
 """
 SEND_DATAGRAMS = """
-import ctypes, socket, struct, subprocess
+import contextlib, ctypes, os, socket, struct, subprocess
 address = "127.0.0.1", 8125
 client = socket.socket(type=socket.SOCK_DGRAM)
 assert client.sendto(b"sendto", address) == 6 and client.sendmsg([b"send", b"msg"], [], 0, address) == 7
 packed = struct.pack("=H", socket.AF_INET) + struct.pack("!H4s8x", 8125, socket.inet_aton(address[0]))
 assert ctypes.CDLL(None).sendto(client.fileno(), b"compiled", 8, 0, packed, 16) == 8
 client.connect(address); client.send(b"connected")
+with contextlib.suppress(BrokenPipeError): os.write(client.fileno(), b"written")
 assert client.getsockname()[0] == address[0]
 subprocess.run(["bash", "-c", "echo shell > /dev/udp/127.0.0.1/8125"])
-own = socket.socket(type=socket.SOCK_DGRAM); own.bind(("127.0.0.1", 0)); own.settimeout(9)
+own = socket.socket(type=socket.SOCK_DGRAM); own.sendto(b"too early", ("127.0.0.1", 8126))
+own = socket.socket(type=socket.SOCK_DGRAM); own.bind(("127.0.0.1", 8126)); own.settimeout(9)
 own.sendto(b"1", own.getsockname()); own.recv(1)
 """
 
@@ -382,9 +384,9 @@ def test_datagrams_reach_only_the_commands_own_sockets_and_allowed_hosts(server,
     with Overlay(server.variables, tmp_path / "cache", []) as overlay:
         variables = overlay.variables | {"SCRIPT": GUARD + SEND_DATAGRAMS, "VGPU_ALLOWED_HOSTS": allowed}
         done = server.run(DATAGRAMS, **{f"GUARDED_{name}": value for name, value in variables.items()})
-    assert done.stdout == ("sendto sendmsg compiled connected shell\n" if allowed else "held back: 127.0.0.1\n\n"), (
-        done.stderr
-    )
+    assert done.stdout == (
+        "sendto sendmsg compiled connected written shell\n" if allowed else "held back: 127.0.0.1\n\n"
+    ), done.stderr
 
 
 UNIX_SOCKETS = """
@@ -407,6 +409,27 @@ def test_a_unix_socket_is_refused_unless_it_is_the_commands_own_or_allowed(serve
     assert f"export VGPU_ALLOWED_HOSTS={server.work / 'metrics'}" in done.stderr
 
 
+ABSTRACT_SOCKETS = """
+import os, socket, subprocess, sys
+guarded = {name.removeprefix("GUARDED_"): value for name, value in os.environ.items()}
+script = r'''
+import socket
+own = socket.socket(socket.AF_UNIX); own.bind("\\0own"); own.listen()
+print(*(socket.socket(socket.AF_UNIX).connect_ex(name) for name in ("\\0own", "\\0daemon")))
+'''
+daemon = socket.socket(socket.AF_UNIX); daemon.bind("\\0daemon"); daemon.listen()
+subprocess.run([sys.executable, "-c", script], env=guarded)
+"""
+
+
+@pytest.mark.parametrize("allowed", ["", "@daemon"])
+def test_so_is_an_abstract_socket(server, tmp_path, allowed):
+    with Overlay(server.variables, tmp_path / "cache", []) as overlay:
+        variables = overlay.variables | {"VGPU_ALLOWED_HOSTS": allowed}
+        done = server.run(ABSTRACT_SOCKETS, **{f"GUARDED_{name}": value for name, value in variables.items()})
+    assert done.stdout.split() == ["0", str(0 if allowed else errno.EACCES)], done.stderr
+
+
 STARTS = {
     "subprocess": "subprocess.run(words)",
     "spawn": "os.waitpid(os.posix_spawnp(words[0], words, os.environ), 0)",
@@ -414,19 +437,18 @@ STARTS = {
 }
 
 
-@pytest.mark.parametrize(("start", "allowed"), [*((start, "") for start in STARTS), ("subprocess", "*")])
-def test_a_static_program_cannot_connect_but_its_parent_and_its_children_can(server, tmp_path, start, allowed):
+@pytest.mark.parametrize(("start", "allowed"), [*((start, "clients") for start in STARTS), ("spawn", "other, client")])
+def test_a_static_program_starts_only_if_it_is_allowed(server, tmp_path, start, allowed):
     if subprocess.run(["cc", "-static", "-w", SCRIPTS / "static_client.c", "-o", tmp_path / "client"]).returncode:
         pytest.skip("no static C library is installed")
-    download = f"import urllib.request; urllib.request.urlopen('{URL}/bucket/data')"
-    script = f"import os, subprocess, sys\nwords = ['client', '{PORT}', sys.executable, '-c', {download!r}]\n"
-    with Overlay(server.variables | {"PATH": f"{tmp_path}:{os.defpath}"}, tmp_path / "cache", []) as overlay:
-        done = server.run(f"{script}{STARTS[start]}\n{download}", **overlay.variables, VGPU_ALLOWED_HOSTS=allowed)
-    if "needs Landlock" in done.stderr:
-        assert not server.writes()
-        pytest.skip("this kernel has no Landlock, so the program was not started")
-    assert server.asked == [("PUT", "/static")] * bool(allowed) + [("GET", "/bucket/data")] * 2, done.stderr
-    assert ("client runs without connections" in done.stderr) == (not allowed)
+    script, log = f"import os, subprocess\nwords = ['client', '{PORT}']\n{STARTS[start]}", tmp_path / "out" / "services"
+    with Overlay(server.variables | {"PATH": f"{tmp_path}:{os.defpath}"}, tmp_path / "cache", [log.parent]) as overlay:
+        done = server.run(script, **overlay.variables, VGPU_ALLOWED_PROGRAMS=allowed, VGPU_SERVICES_LOG=log)
+    if allowed == "clients":
+        assert not server.asked and log.read_text().startswith("client (a static or Go program")
+        assert "export VGPU_ALLOWED_PROGRAMS=client" in done.stderr
+    else:
+        assert (server.writes(), done.stderr) == (["/static"], "")
 
 
 WEBSOCKET = f"""

@@ -26,7 +26,7 @@ _ENDINGS = {  # of a measured case and of a predicted one
     "unsupported": ("cannot be run", "cannot be predicted"),
 }
 _DURING = PHASE_NAMES | {"forward": "the forward pass", "backward": "the backward pass"}
-_DURING |= {"optimizer": "the optimizer's step", "data": "data loading"}
+_DURING |= {"optimizer": "the optimizer's step", "data": "the work between two steps"}
 
 
 def _ending(case: CaseResult) -> str:

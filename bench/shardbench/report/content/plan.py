@@ -71,7 +71,7 @@ def _uncertainty(plan: Plan) -> list[str]:
         )
         found.append(f"On real GPUs, the best choice is likely to give {likely}.")
     if first.needed_bytes_interval and first.needed_bytes_interval[1] > (first.card_bytes or 0):
-        found.append("Its headroom is less than the error of predicted memory, so confirm that it fits.")
+        found.append("Predicted memory can be off by more than it leaves free, so confirm on a real GPU that it fits.")
     return found
 
 
@@ -188,8 +188,8 @@ def plan_sentences(plan: Plan) -> list[str]:
     if close := [row for row in others if _too_close(plan, row, first.tokens_per_s / row.tokens_per_s)]:
         gap = 1 - close[-1].tokens_per_s / first.tokens_per_s
         sentences.append(
-            f"The first {len(close) + 1} are within {max(gap, 0.001):.1%} of each other, which is inside the "
-            "prediction's error. On real GPUs any of them may be the fastest."
+            f"The {len(close) + 1} fastest set-ups are within {max(gap, 0.001):.1%} of each other, which is inside "
+            "the prediction's error. On real GPUs any of them may be the fastest."
         )
     return sentences + _uncertainty(plan) + _colossalais_best(plan) + failures
 

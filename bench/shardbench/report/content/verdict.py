@@ -41,7 +41,9 @@ def _extra_shares(quick: OkCase, slow: OkCase, parts: str) -> dict[str, float]:
 def _why_faster(quick: OkCase, slow: OkCase, slow_name: str) -> str:
     if causes := _extra_shares(quick, slow, "step_time_split_s"):
         cause = max(causes, key=causes.__getitem__)
-        return f" The reason: {slow_name} loses {causes[cause]:.0%} of its step to {_CAUSES[cause]}."
+        # A step that waits for the CPU hides its kernels, so one cause can grow by more than the whole gap.
+        lost = min(causes[cause], 1 - slow.tokens_per_s / quick.tokens_per_s)
+        return f" The reason: {slow_name} loses {lost:.0%} of its step to {_CAUSES[cause]}."
     phases = _extra_shares(quick, slow, "phase_times_s")
     return f" It gains most in the {max(phases, key=phases.__getitem__)} phase." if phases else ""
 

@@ -23,7 +23,6 @@ _LIGHTNING_LAUNCHERS = [
 ]
 
 
-_NAMED_RANK = re.compile(r"rank\w*(?:\(\))?\s*[=!]=\s*(\d+)", re.IGNORECASE)
 _MOST_NAMED_RANKS = 2
 _FIRST_FOLDER = str(Path.cwd())
 _runs_several: list[bool] = []
@@ -49,15 +48,16 @@ def _rank_variables(rank: int, nodes: int, per_node: int) -> dict[str, str]:
 
 
 def _start_other_ranks(world: int, words: list[str], start: Callable[[int], ExitStatus]) -> bool:
-    """Start the last rank, and any that the script tests for by number. Returns False if rank 0 is to run alone."""
+    """Start the last rank, and any that the script treats differently. Returns False if rank 0 is to run alone."""
+    from shardbench.worker.rank_conditions import ranks_treated_differently
     from virtual_gpu.ranks.peers import can_exchange
 
     if world == 1 or not _runs_several[-1] or not can_exchange() or HUB_VARIABLE in os.environ:
         return False
     paths = (Path(word) for word in words if re.fullmatch(r"\S{1,250}\.py", word))
-    scripts = (path.read_text(errors="replace") for path in paths if path.is_file())
-    named = sorted({int(number) for script in scripts for number in _NAMED_RANK.findall(script)})
-    Hub(start, [world - 1, *[rank for rank in named if 0 < rank < world - 1][:_MOST_NAMED_RANKS]])
+    scripts = (path.read_bytes() for path in paths if path.is_file())
+    named = sorted({rank for script in scripts for rank in ranks_treated_differently(script, world)})
+    Hub(start, [world - 1, *named[:_MOST_NAMED_RANKS]])
     return True
 
 

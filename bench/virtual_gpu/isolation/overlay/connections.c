@@ -69,6 +69,17 @@ static bool may_reach_file(const place *at, void *caller) {
   return is_trusted(caller) || ask("unix", at->path, "0");
 }
 
+/* An abstract socket has a name and no file, so the command's own are each marked by a file in the overlay. */
+static bool may_use_abstract(const char *name, size_t length, void *caller) {
+  char mark[PATH_MAX], shown[sizeof(struct sockaddr_un)] = "@";
+  if (!is_checked()) return true;
+  char *end = stpcpy(stpcpy(mark, folders()->layers), "/socket-");
+  for (size_t i = 0; i < length; i++) end += sprintf(end, "%02x", (unsigned char)name[i]);
+  if (!caller) return SYS(mknod, mark, S_IFREG | 0600), true;
+  memcpy(shown + 1, name, length);
+  return !SYS(access, mark, F_OK) || is_trusted(caller) || ask("unix", shown, "0");
+}
+
 /* A unix socket is a file too. Returns the length of the address to use, which `moved` holds if it is another.
    `caller` is an address in the code that connects, or NULL if the socket is being made. */
 static int socket_address(const struct sockaddr **address, unsigned size, void *caller, struct sockaddr_un *moved) {
@@ -76,7 +87,8 @@ static int socket_address(const struct sockaddr **address, unsigned size, void *
   const struct sockaddr_un *given = (const void *)*address;
   char name[sizeof moved->sun_path + 1] = {0};
   if (!given || size <= sizeof(sa_family_t) || size > sizeof *moved) return size;
-  if (given->sun_family != AF_UNIX || !*given->sun_path) return size;
+  if (given->sun_family != AF_UNIX) return size;
+  if (!*given->sun_path) return may_use_abstract(given->sun_path + 1, size - sizeof(sa_family_t) - 1, caller) ? (int)size : -EACCES;
   memcpy(name, given->sun_path, size - sizeof(sa_family_t));
   int result = caller ? find(AT_FDCWD, name, true, &at) : prepare_new(AT_FDCWD, name, &at);
   if (result) return result == -EEXIST ? -EADDRINUSE : result;

@@ -7,7 +7,6 @@
 #include <signal.h>
 #include <stddef.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 
 /* Landlock's numbers, from linux/landlock.h, which older machines lack. */
 enum { SYS_make_rules = 444, SYS_add_rule = 445, SYS_obey_rules = 446, ASK_VERSION = 1, BENEATH = 1 };
@@ -112,28 +111,3 @@ void catch_raw_calls_of(void *code) {
 
 /* Before version 3, in Linux 6.2, Landlock lets a program truncate any file. */
 bool kernel_forbids_writes(void) { return SYS(make_rules, NULL, 0, ASK_VERSION) >= 3; }
-
-enum { OUR_CALL = 0x76677075 }; /* passed as an argument that the kernel ignores */
-
-HOOK(int, socket, int family, int type, int protocol) { return done(SYS(socket, family, type, protocol, OUR_CALL)); }
-
-/* This thread, and the programs that it starts, then get a socket only from our function, and so have their connections
-   checked. The C library looks up names without that function, for which it needs UDP and netlink. */
-void forbid_raw_sockets(void) {
-  struct sock_filter steps[] = {
-      LOAD(nr, 0),
-      JUMP(BPF_JEQ, SYS_socket, 0, 9),
-      LOAD(args[3], 0),
-      JUMP(BPF_JEQ, OUR_CALL, 7, 0),
-      LOAD(args[0], 0),
-      JUMP(BPF_JEQ, AF_NETLINK, 5, 0),
-      JUMP(BPF_JEQ, AF_UNIX, 3, 0),
-      LOAD(args[1], 0),
-      BPF_STMT(BPF_ALU | BPF_AND | BPF_K, ~(SOCK_NONBLOCK | SOCK_CLOEXEC)),
-      JUMP(BPF_JEQ, SOCK_DGRAM, 1, 0),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EACCES),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-  };
-  SYS(prctl, PR_SET_NO_NEW_PRIVS, 1);
-  SYS(prctl, PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &((struct sock_fprog){sizeof steps / sizeof *steps, steps}));
-}

@@ -118,10 +118,8 @@ long copy_bytes(int from, off_t *offset, int to, size_t most);
 /* kernel.c */
 void catch_raw_calls_of(void *code);
 bool kernel_forbids_writes(void);
-void forbid_raw_sockets(void);
 
 /* static_programs.c */
-typedef enum { AS_USUAL, WITHOUT_SOCKETS, NOT_AT_ALL } way_to_start;
-way_to_start how_to_start(const char *name, bool searched, char *const *environment);
+bool may_start(const char *name, bool searched, char *const *environment);
 
 #pragma GCC visibility pop

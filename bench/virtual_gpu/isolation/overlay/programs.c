@@ -1,7 +1,6 @@
 /* Starting programs and loading libraries: those that the command has just written, and always with us preloaded. */
 #include "overlay.h"
 
-#include <pthread.h>
 #include <stdarg.h>
 
 /* The name that the kernel needs. It stays as given if it can, since a script and a virtual environment go by it. */
@@ -60,28 +59,21 @@ static char **guarded(char *const *given, char **environment, char *text) {
 }
 #define GUARDED(given) guarded(given, alloca((count_of(given) + 5) * sizeof(char *)), alloca(room_for(given)))
 
-/* Readies this thread to become the program, or returns false with errno set. */
-static bool may_start(const char *name, bool searched, char *const *environment) {
-  way_to_start way = how_to_start(name, searched, environment);
-  if (way == WITHOUT_SOCKETS) forbid_raw_sockets();
-  return !done(way == NOT_AT_ALL ? -EPERM : 0);
-}
-
 HOOK(int, execve, const char *name, char *const *arguments, char *const *environment) {
   place at;
   char **variables = GUARDED(environment);
   const char *real = for_kernel(name, false, &at);
-  return may_start(real, false, variables) ? done(SYS(execve, real, arguments, variables)) : -1;
+  return may_start(real, false, variables) ? done(SYS(execve, real, arguments, variables)) : done(-EPERM);
 }
 HOOK(int, execvpe, const char *name, char *const *arguments, char *const *environment) {
   place at;
   char **variables = GUARDED(environment);
   const char *real = for_kernel(name, true, &at);
-  return may_start(real, true, variables) ? REAL(execvpe)(real, arguments, variables) : -1;
+  return may_start(real, true, variables) ? REAL(execvpe)(real, arguments, variables) : done(-EPERM);
 }
 HOOK(int, fexecve, int file, char *const *arguments, char *const *environment) {
   char link[PATH_MAX], **variables = GUARDED(environment);
-  return may_start(link_to_descriptor(link, file), false, variables) ? REAL(fexecve)(file, arguments, variables) : -1;
+  return may_start(link_to_descriptor(link, file), false, variables) ? REAL(fexecve)(file, arguments, variables) : done(-EPERM);
 }
 HOOK(int, execv, const char *name, char *const *arguments) { return hook_execve(name, arguments, environ); }
 HOOK(int, execvp, const char *name, char *const *arguments) { return hook_execvpe(name, arguments, environ); }
@@ -105,37 +97,14 @@ LISTS_ARGUMENTS(execl, hook_execve, environ)
 LISTS_ARGUMENTS(execlp, hook_execvpe, environ)
 LISTS_ARGUMENTS(execle, hook_execve, va_arg(list, char *const *))
 
-typedef struct {
-  int (*function)(pid_t *, const char *, const void *, const void *, char *const *, char *const *);
-  pid_t *child;
-  const char *name;
-  const void *actions, *options;
-  char *const *arguments, *const *variables;
-  int result;
-} spawning;
-
-static void spawn(spawning *call) {
-  call->result = call->function(call->child, call->name, call->actions, call->options, call->arguments, call->variables);
-}
-
-/* On a thread of its own, because a thread keeps its filter for good. */
-static void *spawn_without_sockets(void *call) { return forbid_raw_sockets(), spawn(call), NULL; }
-
-static int spawn_guarded(spawning call, bool searched) {
-  pthread_t thread;
-  way_to_start way = how_to_start(call.name, searched, call.variables);
-  if (way == AS_USUAL) spawn(&call);
-  if (way == WITHOUT_SOCKETS && !pthread_create(&thread, NULL, spawn_without_sockets, &call)) pthread_join(thread, NULL);
-  return call.result;
-}
-
-#define SPAWNS(function, searched)                                                                                \
-  HOOK(int, function, pid_t *child, const char *name, const void *actions, const void *options,                   \
-       char *const *arguments, char *const *environment) {                                                        \
-    place at;                                                                                                     \
-    char **variables = GUARDED(environment);                                                                      \
-    const char *real = for_kernel(name, searched, &at);                                                           \
-    return spawn_guarded((spawning){REAL(function), child, real, actions, options, arguments, variables, EPERM}, searched); \
+#define SPAWNS(function, searched)                                                              \
+  HOOK(int, function, pid_t *child, const char *name, const void *actions, const void *options, \
+       char *const *arguments, char *const *environment) {                                      \
+    place at;                                                                                   \
+    char **variables = GUARDED(environment);                                                    \
+    const char *real = for_kernel(name, searched, &at);                                         \
+    if (!may_start(real, searched, variables)) return EPERM;                                    \
+    return REAL(function)(child, real, actions, options, arguments, variables);                 \
   }
 SPAWNS(posix_spawn, false)
 SPAWNS(posix_spawnp, true)

@@ -1,10 +1,13 @@
-/* Statically linked programs and Go programs call the kernel themselves, so only the kernel can hold them back. */
+/* Refuses to start statically linked programs and Go programs. They call the kernel themselves, so they would miss the
+   command's changes to its files, and could connect anywhere. */
 #include "overlay.h"
 
 #include <elf.h>
 
-/* These download packages and start the user's Python. The last only starts if W&B is used, which is disabled. */
-static const char *const TRUSTED[] = {"uv", "uvx", "pixi", "micromamba", "ldconfig", "ldconfig.real", "wandb-core", NULL};
+#define ALLOWED_PROGRAMS "VGPU_ALLOWED_PROGRAMS"
+
+/* Those that prepare an environment or list its libraries, and W&B's, which is disabled. */
+static const char TRUSTED[] = "uv,uvx,pixi,micromamba,ldconfig,ldconfig.real,wandb-core";
 
 static bool calls_the_kernel_itself(const char *path) {
   static const char GO_NOTE[] = "\4\0\0\0Go\0";
@@ -38,26 +41,33 @@ static const char *on_path(const char *name, char *found) {
   return name;
 }
 
-static void say(const char *name, const char *text) {
-  char line[PATH_MAX + 512];
-  SYS(write, 2, line, stpcpy(stpcpy(line, name), text) - line);
+static bool is_listed(const char *name, const char *list) {
+  for (const char *end; list && *list; list = end + !!*end) {
+    end = strchrnul(list += strspn(list, " "), ',');
+    if ((size_t)(end - list) == strlen(name) && !strncmp(list, name, end - list)) return true;
+  }
+  return false;
 }
 
-way_to_start how_to_start(const char *name, bool searched, char *const *environment) {
+static void report_refusal(const char *name, char *const *environment) {
+  char line[2 * PATH_MAX + 512];
+  char *end = stpcpy(stpcpy(line, name), " is blocked. It is a static or a Go program, so its files and connections cannot be "
+                                         "redirected. To run it anyway, export " ALLOWED_PROGRAMS "=");
+  SYS(write, 2, line, stpcpy(stpcpy(end, name), "\n") - line);
+  long log = SYS(open, value_in(environment, "VGPU_SERVICES_LOG") ?: "", O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+  if (log < 0) return;
+  SYS(write, log, line, stpcpy(stpcpy(line, name), " (a static or Go program that " ALLOWED_PROGRAMS " does not name)\n") - line);
+  SYS(close, log);
+}
+
+bool may_start(const char *name, bool searched, char *const *environment) {
   char found[PATH_MAX];
-  if (!name || folders()->only_logs) return AS_USUAL;
+  if (!name || folders()->only_logs) return true;
   const char *path = searched && !strchr(name, '/') ? on_path(name, found) : name;
-  if (SYS(access, path, X_OK) || !calls_the_kernel_itself(path)) return AS_USUAL;
-  for (const char *const *trusted = TRUSTED; *trusted; trusted++)
-    if (!strcmp(basename(path), *trusted)) return AS_USUAL;
-  if (!kernel_forbids_writes()) {
-    say(path, " is blocked. It is a static or a Go program, and keeping one from changing your files needs Landlock, "
-              "as in Linux 6.2 and later. Run it beforehand, or measure with write_files=true.\n");
-    return NOT_AT_ALL;
-  }
-  if (value_in(environment, CONNECTIONS_CHECKED) || strchr(value_in(environment, "VGPU_ALLOWED_HOSTS") ?: "", '*'))
-    return AS_USUAL;
-  say(path, " runs without connections, since those of a static or a Go program cannot be checked. "
-            "To allow them, export VGPU_ALLOWED_HOSTS='*'.\n");
-  return WITHOUT_SOCKETS;
+  if (SYS(access, path, X_OK) || !calls_the_kernel_itself(path)) return true;
+  const char *program = basename(path);
+  if (is_listed(program, TRUSTED) || is_listed(program, value_in(environment, ALLOWED_PROGRAMS))) return true;
+  if (value_in(environment, CONNECTIONS_CHECKED) && kernel_forbids_writes()) return true;
+  report_refusal(program, environment);
+  return false;
 }

@@ -1,4 +1,4 @@
-/* Built with -static. Sends a request to a port of this machine, and then runs the rest of its arguments. */
+/* Built with -static. Sends a request to a port of this machine. */
 #include <arpa/inet.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -9,5 +9,4 @@ int main(int count, char **arguments) {
   int connection = socket(AF_INET, SOCK_STREAM, 0);
   if (!connect(connection, (void *)&server, sizeof server) && write(connection, request, sizeof request - 1) > 0)
     read(connection, request, 1);
-  return count > 2 ? execv(arguments[2], arguments + 2) : 0;
 }

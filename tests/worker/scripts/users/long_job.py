@@ -1,5 +1,6 @@
 """A plain job of 300 steps. Each argument names something that it does after its first steps, or on another rank."""
 
+import argparse
 import itertools
 import os
 import sys
@@ -10,6 +11,11 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 habits = set(sys.argv[1:])
+config = argparse.Namespace(copies=1)
+
+
+def widened(hidden):
+    return hidden.repeat(config.copies, 1) if config.copies > 1 else hidden
 
 
 class Model(nn.Linear):
@@ -17,7 +23,7 @@ class Model(nn.Linear):
         hidden = super().forward(inputs.repeat(self.repeats, 1) if self.repeats > 1 else inputs)
         if "hidden_leak" in habits:
             self.seen.append(hidden.detach())  # hidden_leak
-        return hidden
+        return widened(hidden)
 
 
 def train(rank):
@@ -48,6 +54,8 @@ def train(rank):
         if step == 50:
             if "curriculum" in habits:
                 model.repeats = 4096
+            if "global_config" in habits:
+                config.copies = 4096
             if "late_hook" in habits:
                 model.register_forward_hook(lambda *seen: model.seen.append(seen[-1].detach().repeat(64, 1)))
             if "uneven_gather" in habits:
