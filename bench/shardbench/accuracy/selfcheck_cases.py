@@ -15,12 +15,14 @@ _LLAMA_SIZES = {"num_hidden_layers": 8, "hidden_size": 2048, "num_attention_head
 _LLAMA: dict[str, Any] = {"model": "llama2-7b", "seq_len": 4096, "batch_size": 1}
 _LLAMA |= {f"model_config.{key}": size for key, size in (_LLAMA_SIZES | {"num_key_value_heads": 8}).items()}
 _GPT2: dict[str, Any] = {"model": "gpt2-medium", "batch_size": 4, "attention": "eager"}
+# T5 has no other attention before transformers 5.
+_T5: dict[str, Any] = {"model": "t5-base", "batch_size": 8, "seq_len": 512, "attention": "eager"}
 # With the engines that would do, of which the first that is installed runs.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("fsdp2 fsdp", _LLAMA),
     "eager-attention": ("fsdp", _GPT2),
     "gemini": ("gemini", _GPT2 | {"optimizer_kernel": "torch"}),  # its own kernel takes minutes to compile
-    "t5": ("ddp", {"model": "t5-base", "batch_size": 8, "seq_len": 512, "activation_checkpointing": False}),
+    "t5": ("ddp", _T5 | {"activation_checkpointing": False}),
     "host-bound": ("ddp", {"model": "gpt2", "batch_size": 1, "seq_len": 64}),
     "offload": ("fsdp", {"model": "gpt2", "batch_size": 4, "offload": "all"}),
     "out-of-memory": ("fsdp", _GPT2 | {"activation_checkpointing": False, "memory_limit": 8 * 2**30}),

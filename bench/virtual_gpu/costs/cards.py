@@ -9,7 +9,8 @@ server with one 200 Gb/s adapter. The rest, with "assumed" for a card that is no
 - sustained_frac: the A100, H100, H200, B200 and L40S from the products of random matrices that take over 10 ms in
   github.com/ai-dynamo/aiconfigurator. attention_frac of the L40S is from there too. The rest copy their nearest kin.
 - memory_efficiency: the best elementwise kernels reach 3.85 of an H200's 4.8 TB/s (github.com/tile-ai/TileOPs/pull/537).
-  The GeForce cards reach more (github.com/chsasank/device-benchmarks).
+  The GeForce cards reach more (github.com/chsasank/device-benchmarks). So does the H100 80GB, whose memory the H800
+  shares: we measured 3.00 to 3.08 of its 3.35 TB/s for torch 2.11's copy, add and SiLU on tensors of 256 MiB.
 - host_gib: NVIDIA's DGX of that GPU, and for the GH200 its own LPDDR5X. For the T4, A10G and L4, AWS's g4dn.metal,
   g5.48xlarge and g6.48xlarge. A node of GeForce cards is assumed to have 512.
 - outside_mib: the A100-80GB's was measured by Alexander Isenko in 2023, on torch 2.2 nightly. A 24 GB card's is from
@@ -91,10 +92,10 @@ CARDS: dict[str, Rated] = {
     "a100-80gb": Card("A100-SXM.*80GB", 312,   "A100-SXM4-80GB",   81920,  2060.75, 80, 108, 0.869, 19.5, 2039, 300, 32, 200, 8, 0.928, host_gib=2048, driver_mib=870),
     "a100-40gb": Card("A100-SXM.*40GB", 312,   "A100-SXM4-40GB",   40960,  1800,    80, 108, 0.869, 19.5, 1555, 300, 32, 200, 8, 0.928, driver_mib=620),
     "a800":      Card("A800-SXM.*80GB", 312,   "A800-SXM4-80GB",   81920,  2060.75, 80, 108, 0.869, 19.5, 2039, 200, 32, 200, 8, 0.928, host_gib=2048, driver_mib=870),
-    "h100-80gb": Card("H100 80GB HBM3", 989,   "H100 80GB HBM3",   81559,  2100,    90, 132, 0.803, 67,   3350, 450, 64, 400, 8, 0.872, host_gib=2048, driver_mib=470),
+    "h100-80gb": Card("H100 80GB HBM3", 989,   "H100 80GB HBM3",   81559,  2100,    90, 132, 0.803, 67,   3350, 450, 64, 400, 8, 0.872, memory_efficiency=0.9, host_gib=2048, driver_mib=470),
     "h100-96gb": Card("^NVIDIA H100$",  989,   "H100 96GB HBM2e",  97871,  2100,    90, 132, 0.69,  67,   2400, 450, 64, 400, 8, host_gib=2048, driver_mib=590),
     "h100-pcie": Card(r"\bH100 PCIe",   756,   "H100 PCIe",        81559,  1800,    90, 114, 0.69,  51.2, 2000, 64,  64, 25,  8, 0.872, driver_mib=470),
-    "h800":      Card(r"\bH800$",       989,   "H800",             81559,  2100,    90, 132, 0.803, 67,   3350, 200, 64, 400, 8, 0.872, host_gib=2048, driver_mib=470),
+    "h800":      Card(r"\bH800$",       989,   "H800",             81559,  2100,    90, 132, 0.803, 67,   3350, 200, 64, 400, 8, 0.872, memory_efficiency=0.9, host_gib=2048, driver_mib=470),
     "h200":      Card(r"\bH200$",       989,   "H200",             143771, 2100,    90, 132, 0.803, 67,   4800, 450, 64, 400, 8, 0.83, host_gib=2048, driver_mib=610),
     "gh200":     Card(r"GH200 \d+GB$",  989,   "GH200 480GB",      97871,  2100,    90, 132, 0.838, 67,   4000, 450, 450, 50, 1, 0.872, host_gib=480, driver_mib=590),
     "b200":      Card(r"\bB200$",       2250,  "B200",             183359, 2600,   100, 148, 0.776, 80,   7700, 900, 64, 400, 8, 0.773, host_gib=2048, driver_mib=720),

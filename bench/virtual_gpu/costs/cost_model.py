@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from virtual_gpu.costs import attention
 from virtual_gpu.costs.cards import Card
 
-REVISION = 3
+REVISION = 4
 """Goes up when predicted times change, since the errors that are known of one revision say nothing of another."""
 
 # A kernel that broadcasts, strides or casts loads one element at a time: on an H200 torch's broadcast add reaches
