@@ -92,3 +92,10 @@ def test_calibrate_starts_in_a_python_that_has_torch_alone(real_python, tmp_path
     assert done.returncode == 0 and not (tmp_path / "cache" / "envs").exists(), done.stderr
     found, real = cards_with(tmp_path / "cards.yaml")["mine"], CARDS["gh200"]  # of which a node has one
     assert found.memory_mib - found.outside_mib == pytest.approx(real.memory_mib - real.outside_mib, abs=5)
+
+
+@pytest.mark.all
+def test_selfchecks_t5_runs_on_a_transformers_that_has_only_eager_attention_for_it(real_python, tmp_path):
+    run = run_cli("selfcheck", "--device=virtual:h100-80gb", f"--python={real_python}", "--only=t5", out=tmp_path)
+    (case,) = json.loads((tmp_path / "selfcheck.json").read_text())["cases"]
+    assert (run.code, case["real"]["status"], case["predicted"]["status"]) == (0, "ok", "ok")

@@ -220,8 +220,13 @@ def _gpu(trial: Evidence) -> Found:
         yield "card_shared", f"Up to {others} other processes used a GPU.", "Stop them, and run again."
     if reasons := {reason for steps in trial.ranks for step in steps for reason in step.get("throttle_reasons") or []}:
         count = sum(known(row.get("gpu/throttled") for row in trial.timed))
-        evidence = f"A GPU was throttled in {count} timed steps: {', '.join(sorted(reasons))}."
-        yield "throttled", evidence, "Check its cooling and power limit. A steady power cap slows every engine alike."
+        steps = f"{count} of the timed steps"
+        if reasons == {"power_cap"}:  # as a healthy H100 does in any step with large matmuls
+            advice = "That is usual under load, and slows every engine alike."
+            yield "power_capped", f"A GPU reached its power limit in {steps}.", advice
+        else:
+            evidence = f"A GPU was throttled in {steps}: {', '.join(sorted(reasons))}."
+            yield "throttled", evidence, "Check its cooling and power supply."
 
 
 def _allocator(trial: Evidence) -> Found:
@@ -233,7 +238,8 @@ def _allocator(trial: Evidence) -> Found:
         yield "reserved_creeps", evidence, advice
     retries = [row.get("memory/alloc_retries") or 0 for row in trial.steps]
     if during := retries[-1] - [0, *retries][len(retries) - len(trial.timed)]:
-        evidence = f"The allocator flushed its cache {during} times in the timed steps, and each stalls the GPU."
+        times = "once" if during == 1 else f"{during} times"
+        evidence = f"The allocator flushed its cache {times} in the timed steps, which stalls the GPU."
         yield "alloc_retries", evidence, advice
 
 

@@ -15,7 +15,13 @@ from shardbench.schema.naming import MOST_KEYS_NAMED, model_name
 from shardbench.schema.results import CaseResult, Comparison, DifferenceKind, OkCase, Summary, is_ok
 
 # These qualify a figure or explain it. They would not change what a user does next.
-_MINOR_FINDINGS = ("quirks", "kernels_approximated", "memory_from_other_costs", "overhead_outweighs_sharding")
+_MINOR_FINDINGS = (
+    "quirks",
+    "kernels_approximated",
+    "memory_from_other_costs",
+    "overhead_outweighs_sharding",
+    "power_capped",
+)
 
 
 def report_of(summary: Summary) -> Report:
