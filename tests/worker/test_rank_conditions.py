@@ -1,6 +1,6 @@
 import pytest
 
-from shardbench.worker.rank_conditions import ranks_treated_differently
+from shardbench.worker.patches.rank_conditions import ranks_treated_differently
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def _rank_variables(rank: int, nodes: int, per_node: int) -> dict[str, str]:
 
 def _start_other_ranks(world: int, words: list[str], start: Callable[[int], ExitStatus]) -> bool:
     """Start the last rank, and any that the script treats differently. Returns False if rank 0 is to run alone."""
-    from shardbench.worker.rank_conditions import ranks_treated_differently
+    from shardbench.worker.patches.rank_conditions import ranks_treated_differently
     from virtual_gpu.ranks.peers import can_exchange
 
     if world == 1 or not _runs_several[-1] or not can_exchange() or HUB_VARIABLE in os.environ:
