@@ -124,7 +124,7 @@ def test_a_trial_that_is_done_again_is_a_new_wandb_run(fake, tmp_path):
     for _ in range(2):
         shutil.rmtree(tmp_path / "trials", ignore_errors=True)
         run_cli(*fake[:2], "engine=fsdp", "repeats=1", out=tmp_path)
-    assert len({path.name.rpartition("-")[2] for path in tmp_path.glob("wandb/offline-run-*")}) == 2 + 1
+    assert len({path.name.split("-")[3] for path in tmp_path.glob("wandb/offline-run-*")}) == 2 + 1
 
 
 @pytest.mark.parametrize("damage", [{"machine": {}}, {"request": {}}, {"request": []}, {"command": 3}])

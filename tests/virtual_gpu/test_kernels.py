@@ -13,7 +13,7 @@ from virtual_gpu.costs.cards import CARDS
 from virtual_gpu.native.build import shim_variables
 
 SCRIPTS = TESTS / "virtual_gpu" / "scripts"
-TENSOR_FLOPS, BYTES_PER_S, LINK_BYTES_PER_S = 0.803 * 989e12, 0.8 * 3350e9, 0.81 * 450e9  # of the H100
+TENSOR_FLOPS, BYTES_PER_S, LINK_BYTES_PER_S = 0.803 * 989e12, 0.9 * 3350e9, 0.81 * 450e9  # of the H100
 PRODUCT_S = 2 * (8192**2 + 4096 * 132) * (8192 + 128) / (0.872 * TENSOR_FLOPS)
 DOUBLING_S = 2 * 2**27 / BYTES_PER_S
 EAGER = pytest.mark.parametrize("env", [marked("cai-latest"), marked("nightly")])

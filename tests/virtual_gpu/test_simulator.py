@@ -91,7 +91,7 @@ def test_a_saved_log_takes_the_costs_that_it_is_simulated_with(tmp_path):
     for memory_gb_s, network_gb_s in [(3000, 80), (1000, 8)]:
         rank.log = WorkLog.load(tmp_path / "log")
         card = replace(H100, memory_gb_s=memory_gb_s, network_gb_s=network_gb_s)
-        traffic_s, sending_s = 24e11 / (0.8 * memory_gb_s * 1e9), 9e10 / (0.9 * network_gb_s * 1e9 / 8)
+        traffic_s, sending_s = 24e11 / (0.9 * memory_gb_s * 1e9), 9e10 / (0.9 * network_gb_s * 1e9 / 8)
         assert ends(rank, card=card) == pytest.approx([traffic_s + sending_s], rel=5e-3)
 
 
