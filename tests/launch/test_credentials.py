@@ -107,6 +107,9 @@ def test_each_form_of_credential_is_masked(text):
         "--api-key={key}",
         "token == 5",
         "--pool_token mean",
+        "--num_pass 3",
+        "forward_pass: 12.5ms",
+        "in the backward pass: CUDA out of memory",
         "3.5 ms/token: 1.2ms",
         "Unexpected token: foo",
         "--text_key input_text_column",
@@ -118,3 +121,9 @@ def test_each_form_of_credential_is_masked(text):
 )
 def test_an_ordinary_argument_is_not(text):
     assert masked(text) == text
+
+
+@pytest.mark.parametrize("text", ["--pass {}", "--db-pass={}", "SMTP_PASS={}"])
+@pytest.mark.parametrize("password", ["hunter2", "letmein", "4711"])
+def test_a_short_password_is_masked(text, password):
+    assert masked(text.format(password)) == text.format("MASKED")

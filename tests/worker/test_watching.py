@@ -91,7 +91,7 @@ def test_a_compiled_model_keeps_its_one_graph(python_of, tmp_path):
         assert re.findall(r"graphs (\d+)", case["log"]) == ["1"] * 3
         assert case["peak_allocated_bytes"] / GIB == pytest.approx(2.61, abs=0.01)
         printed_ms = float(re.findall(r"(\S+) ms", case["log"])[-1])
-        assert printed_ms == pytest.approx(7.5, rel=0.02)
+        assert printed_ms == pytest.approx(7.0, rel=0.02)  # as it prints without the observer
         assert 0 < 1000 * case["step_time_s"] - printed_ms < 0.5  # its timer leaves out its own printing
 
 

@@ -51,7 +51,8 @@ def is_credential(name: str, value: str) -> bool:
     words = re.sub(r"[.-]", "_", name.lower())
     if _NO_VALUE.fullmatch(value):
         return False
-    if _CERTAIN_NAME.search(words):
+    # People choose passwords, so one may be any short word. A number there counts passes.
+    if _CERTAIN_NAME.search(words) or (words.endswith("_pass") and not re.fullmatch(r"\d{,3}|\d+\.\d+\w*", value)):
         return True
     names_a_field = words.endswith(("key", "keys")) and re.fullmatch(r"[a-z_./,-]+\d?", value)
     return bool(_POSSIBLE_NAME.search(words)) and not _PLAIN_VALUE.fullmatch(value) and not names_a_field
