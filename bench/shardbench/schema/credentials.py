@@ -51,7 +51,7 @@ def is_credential(name: str, value: str) -> bool:
     words = re.sub(r"[.-]", "_", name.lower())
     if _NO_VALUE.fullmatch(value):
         return False
-    # People choose passwords, so one may be any short word. A number there counts passes.
+    # A password may be any short word. But `--num_pass 3` and `forward_pass: 1.5ms` are not passwords.
     if _CERTAIN_NAME.search(words) or (words.endswith("_pass") and not re.fullmatch(r"\d{,3}|\d+\.\d+\w*", value)):
         return True
     names_a_field = words.endswith(("key", "keys")) and re.fullmatch(r"[a-z_./,-]+\d?", value)

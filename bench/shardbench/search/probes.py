@@ -103,11 +103,10 @@ class FolderProber:
             result = trial_result(trial)
             status = self.judge(probe.settings, result) if self.judge else result.status
             ending = status.replace("_", " ")
+            counts_every_step = not (probe.settings.command and probe.settings.follows_the_whole_job)
             if status == "no_headroom":
                 ending = "fits, but leaves too little memory free"
-            elif not (
-                probe.settings.command and probe.settings.follows_the_whole_job
-            ):  # whose later steps are uncounted
+            elif counts_every_step:
                 ending += f" after {units.count(trial.steps_done, 'step')}"
             remark = speed_of(result, probe.settings) + ("" if trial in missing else " (from before)")
             self.log.print(f"{probe.label}: {ending}{remark}", style="dim")

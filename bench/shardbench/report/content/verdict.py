@@ -38,11 +38,16 @@ def _extra_shares(quick: OkCase, slow: OkCase, parts: str) -> dict[str, float]:
     return {part: (theirs[part] - mine[part] / scale) / slow.step_time_s for part in mine if part in theirs}
 
 
+def _gap(quick: OkCase, slow: OkCase) -> float:
+    """The share of its step that the slower case would have to save to catch up."""
+    return 1 - slow.tokens_per_s / quick.tokens_per_s
+
+
 def _why_faster(quick: OkCase, slow: OkCase, slow_name: str) -> str:
     if causes := _extra_shares(quick, slow, "step_time_split_s"):
         cause = max(causes, key=causes.__getitem__)
         # A step that waits for the CPU hides its kernels, so one cause can grow by more than the whole gap.
-        lost = min(causes[cause], 1 - slow.tokens_per_s / quick.tokens_per_s)
+        lost = min(causes[cause], _gap(quick, slow))
         return f" The reason: {slow_name} loses {lost:.0%} of its step to {_CAUSES[cause]}."
     phases = _extra_shares(quick, slow, "phase_times_s")
     return f" It gains most in the {max(phases, key=phases.__getitem__)} phase." if phases else ""
@@ -55,11 +60,8 @@ def _option_to_try(quick: OkCase, slow: OkCase) -> str:
         return ""
     if not slow.step_time_split_s:
         return f" Try {option}, which may close the gap." if slow.settings.layout.peers > 1 else ""
-    waiting, gap = (
-        slow.step_time_split_s["communication"] / slow.step_time_s,
-        1 - slow.tokens_per_s / quick.tokens_per_s,
-    )
-    return f" {option} could change this." if waiting > gap / 2 else ""
+    waiting = slow.step_time_split_s["communication"] / slow.step_time_s
+    return f" {option} could change this." if waiting > _gap(quick, slow) / 2 else ""
 
 
 def _memory_decides(a: OkCase, b: OkCase, names: tuple[str, str]) -> str:

@@ -71,8 +71,9 @@ def ranks_treated_differently(source: bytes, world: int) -> list[int]:
     for comparison in (node for node in nodes if isinstance(node, ast.Compare)):
         with contextlib.suppress(LookupError, ArithmeticError, TypeError):
             answers.append(list(map(_formula(comparison, world, assigned), range(world))))
-    answers = [answer for answer in answers if answer[0] == answer[-1]]  # those two ranks take both sides of the rest
+    # The first and the last rank always run, so a comparison that they answer differently needs no further rank.
+    answers = [answer for answer in answers if answer[0] == answer[-1]]
     kinds: dict[tuple[bool, ...], int] = {}
-    for rank in (0, world - 1, *range(world)):
+    for rank in range(world):
         kinds.setdefault(tuple(answer[rank] for answer in answers), rank)
-    return [rank for rank in kinds.values() if 0 < rank < world - 1]
+    return [rank for rank in kinds.values() if rank > 0]
